@@ -1,0 +1,179 @@
+"""Choosing the bins of each feature, and binning the rows of a fit."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from taylorjax.boosting.cluster import Cluster
+from taylorjax.boosting.formulas import scramble
+from taylorjax.boosting.kernels import portable_tables
+from taylorjax.boosting.kernels.cpu import tables as cpu_tables
+from taylorjax.boosting.layout import MISSING, Binning, Columns
+from taylorjax.boosting.tables import Schema
+
+MAX_EDGES = MISSING - 1
+# Edges are quantiles of about this many rows, chosen by row number so that any split among hosts agrees.
+EDGE_ROWS = 100_000
+# A feature's categories are sorted afresh in every node if they are this few, or this well observed.
+FEW_CATEGORIES = 16
+ROWS_PER_CATEGORY = 40
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class BinnedColumn(NamedTuple):
+    feature: int
+    edges: np.ndarray
+    lookup: np.ndarray
+    unordered: bool
+    has_missing: bool
+
+    @property
+    def bin_count(self) -> int:
+        return int((self.lookup < MISSING).sum()) if self.unordered else len(self.edges) + 1
+
+
+def choose_bins(
+    values: Any, rows: np.ndarray, ids: np.ndarray, weight: np.ndarray, schema: Schema, cluster: Cluster
+) -> tuple[list[BinnedColumn], list[int]]:
+    """The binned columns for `values[rows]`, and the features with too many categories to have one yet."""
+    numeric = [index for index, f in enumerate(schema.features) if f.kind not in ("category", "empty")]
+    columns = _numeric_columns(values, rows, ids, weight, numeric, cluster) if numeric else []
+    crowded = []
+    for index, feature in enumerate(schema.features):
+        if feature.kind != "category":
+            continue
+        codes = category_codes(values[rows, index], len(feature.categories))
+        totals = cluster.total(np.bincount(codes, weight, len(feature.categories) + 1))
+        present = totals[:-1] > 0
+        count = int(present.sum())
+        if count > MISSING or (count > FEW_CATEGORIES and totals.sum() < ROWS_PER_CATEGORY * count):
+            crowded.append(index)
+        elif count + (totals[-1] > 0) > 1:
+            lookup = np.where(present, np.cumsum(present) - 1, MISSING).astype(np.uint8)
+            columns.append(BinnedColumn(index, np.empty(0), lookup, True, bool(totals[-1] > 0)))
+    return sorted(columns, key=lambda column: column.feature), crowded
+
+
+def category_codes(values: Any, count: int) -> np.ndarray:
+    """Codes as integers, with `count` for missing."""
+    return np.fmin(values, count).astype(np.intp)
+
+
+def quantile_edges(sample: np.ndarray, weight: np.ndarray | None, low: float, high: float) -> np.ndarray:
+    """Edges between distinct values that give bins of about equal weight. `low` and `high` are the extremes."""
+    if weight is None:
+        ordered = np.sort(sample)
+        running = np.arange(1.0, len(sample) + 1)
+    else:
+        order = np.argsort(sample)
+        ordered, running = sample[order], np.cumsum(weight[order])
+    ordered = ordered[: np.searchsorted(ordered, np.nan)]
+    last = np.flatnonzero(np.append(ordered[1:] != ordered[:-1], len(ordered) > 0))
+    distinct, running = ordered[last].astype(float), running[last]
+    if len(distinct) <= MAX_EDGES + 1:
+        # The sample may have missed a rare value, such as the 1 of a flag.
+        extended = np.unique(np.append(distinct, [low, high] if low <= high else []))
+        distinct = extended if len(extended) <= MAX_EDGES + 1 else distinct
+        return _edges_between(distinct[:-1], distinct[1:], exact=True)
+    mass = np.diff(running, prepend=0.0)
+    # A value with more than a bin's weight still fills only one bin, which leaves more for the rest.
+    for _ in range(8):
+        if mass.max() <= (cap := running[-1] / (MAX_EDGES + 1)) * 1.05:
+            break
+        mass = np.minimum(mass, cap)
+        running = np.cumsum(mass)
+    targets = running[-1] * (np.arange(1, MAX_EDGES + 1) / (MAX_EDGES + 1) - 1e-9)
+    above = np.unique(np.searchsorted(running - mass / 2, targets).clip(1, len(distinct) - 1))
+    return _edges_between(distinct[above - 1], distinct[above], exact=False)
+
+
+def stack(columns: list[BinnedColumn]) -> tuple[Binning, Columns]:
+    edges = np.full((len(columns), MAX_EDGES + 1), np.nan)
+    for row, column in zip(edges, columns, strict=True):
+        row[: len(column.edges)] = column.edges
+    binning = Binning(
+        feature=np.array([column.feature for column in columns], np.int64),
+        edges=edges,
+        offsets=np.cumsum([0, *(len(column.lookup) for column in columns)]),
+        lookup=np.concatenate([np.empty(0, np.uint8), *(column.lookup for column in columns)]),
+    )
+    return binning, Columns(
+        bin_count=np.array([column.bin_count for column in columns], np.int64),
+        unordered=np.array([column.unordered for column in columns], bool),
+        has_missing=np.array([column.has_missing for column in columns], bool),
+    )
+
+
+def unstack(binning: Binning) -> list[BinnedColumn]:
+    """The columns of a finished forest, which no longer needs to know how they were searched."""
+    return [
+        BinnedColumn(int(feature), edges[~np.isnan(edges)], binning.lookup[start:stop], False, False)
+        for feature, edges, start, stop in zip(
+            *binning[:2], binning.offsets[:-1], binning.offsets[1:], strict=True
+        )
+    ]
+
+
+def in_edge_sample(ids: np.ndarray, cluster: Cluster) -> np.ndarray:
+    return np.flatnonzero(scramble(ids, 1) < 2**31 * EDGE_ROWS / cluster.total(len(ids)))
+
+
+def _numeric_columns(
+    values: Any, rows: np.ndarray, ids: np.ndarray, weight: np.ndarray, features: list[int], cluster: Cluster
+) -> list[BinnedColumn]:
+    chosen = in_edge_sample(ids, cluster)
+    mine = values if len(chosen) == len(values) else np.asarray(values[rows[chosen]])
+    shared = cluster.exchange((np.asarray(mine), weight[chosen], *_extremes(values, rows)))
+    samples, weights, lows, highs, gaps = zip(*shared, strict=True)
+    sample = np.concatenate(samples) if len(samples) > 1 else samples[0]
+    sample_weight = np.concatenate(weights)
+    uniform = np.all(sample_weight == sample_weight[:1])
+    low, high, has_missing = np.min(lows, axis=0), np.max(highs, axis=0), np.any(gaps, axis=0)
+
+    def bin_features(part: slice) -> list[BinnedColumn]:
+        columns = []
+        for index in features[part]:
+            edges = quantile_edges(
+                sample[:, index], None if uniform else sample_weight, low[index], high[index]
+            )
+            if len(edges) or (has_missing[index] and low[index] <= high[index]):
+                columns.append(
+                    BinnedColumn(index, edges, np.empty(0, np.uint8), False, bool(has_missing[index]))
+                )
+        return columns
+
+    return [
+        column
+        for part in cpu_tables.in_threads(bin_features, len(features), 10 * len(sample))
+        for column in part
+    ]
+
+
+def _extremes(values: Any, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each feature's least and greatest value in these rows, and whether any is missing."""
+    if isinstance(values, np.ndarray):
+        return cpu_tables.extremes(values, rows)
+    return tuple(map(np.asarray, portable_tables.extremes(values, rows)))
+
+
+def _edges_between(below: np.ndarray, above: np.ndarray, exact: bool) -> np.ndarray:
+    """An edge above each `below` and at most `above`: the midpoint, as a float32 wherever that is harmless.
+
+    Then a float32 program, such as XGBoost, can hold the same trees.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        middle = (
+            np.clip(below, -np.finfo(float).max, None) / 2 + np.clip(above, None, np.finfo(float).max) / 2
+        )
+        middle = np.where(np.isinf(below) | np.isinf(above), middle.clip(-_FLOAT32_MAX, _FLOAT32_MAX), middle)
+        middle = np.where((below < middle) & (middle <= above), middle, above)
+        edges = middle
+        for candidate in (above.astype(np.float32), middle.astype(np.float32)):
+            separates = (below.astype(np.float32) < candidate) & (below < candidate) & (candidate <= above)
+            edges = np.where(separates, candidate, edges)
+        if not exact and len(edges) > 1:
+            gaps = np.diff(middle)
+            room = np.minimum(np.append(gaps[0], gaps), np.append(gaps, gaps[-1]))
+            rounded = edges.astype(np.float32)
+            edges = np.where(np.abs(rounded - edges) < 0.01 * room, rounded, edges)
+    return edges

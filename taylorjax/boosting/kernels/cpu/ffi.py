@@ -1,0 +1,171 @@
+"""Run Numba kernels inside a compiled JAX program, on XLA's own threads.
+
+A kernel is `kernel(stage, task, tasks, *reads, *writes)`. The tasks of one stage run side by side, and a stage
+starts when the one before it has ended. Sharing XLA's pool means that no second pool competes with it for the
+cores, and that any number of fits can run at once.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numba
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from taylorjax.boosting.kernels.cpu.compiling import cached, inner
+from taylorjax.boosting.kernels.cpu.intrinsics import WORD, call_address, fetch_add, peek, poke, word_pointer
+
+TARGET = "taylorjax_kernel"
+
+# Positions, in 64-bit words, within the structs of XLA's C API. A test compares them with jaxlib's header.
+FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_INPUTS, FRAME_OUTPUTS = 1, 2, 3, 9, 14
+BUFFER_DATA, BUFFER_SHAPE = 3, 5
+API_SCHEDULE = 17
+EXTENSION_TYPE, EXTENSION_METADATA, METADATA_VERSION = 1, 3, 3
+METADATA_QUERY = 1
+API_VERSION = 1 << 32  # 0.1, as two 32-bit halves
+
+# Words of the plan, which is each call's first input. The stages' task counts follow, as running totals.
+_ENTRY, _HELPER, _THREADS, _STAGES, _ENDS = range(5)
+# Words of a job, which threads share. It lives on the heap, because a helper may wake after the call is over.
+_NEXT, _DONE, _TOTAL, _OWNERS, _FRAME, _PLAN, _REQUEST = range(7)
+_REQUEST_WORDS = 5
+
+_malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+_free = types.ExternalFunction("free", types.void(types.int64))
+_kernel: Any = None  # these two are bound anew for each compiled kernel
+_arguments: Any = None
+
+
+def call(kernel: Any, stages: Sequence[int], threads: int, reads: Any, writes: Any) -> Any:
+    """Run `kernel` with so many tasks in each stage, and return `writes`.
+
+    `reads` and `writes` are nested tuples. A leaf of `writes` is an array, which is updated in place, or a
+    `jax.ShapeDtypeStruct`, which starts uninitialised. Arrays with no axes arrive as scalars.
+    """
+    inputs, (outputs, structure) = jax.tree.leaves(reads), jax.tree.flatten(writes)
+    examples = jax.tree.map(lambda x: np.zeros((1,) * x.ndim, x.dtype)[()], (*reads, *writes))
+    entry = _entry_point(kernel, numba.typeof(examples), len(inputs))
+    plan = np.array([entry.address, _helper().address, threads, len(stages), *itertools.accumulate(stages)])
+    updated = [index for index, leaf in enumerate(outputs) if not isinstance(leaf, jax.ShapeDtypeStruct)]
+    results = jax.ffi.ffi_call(
+        TARGET,
+        [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in outputs],
+        input_output_aliases={1 + len(inputs) + place: index for place, index in enumerate(updated)},
+    )(plan, *inputs, *(outputs[index] for index in updated))
+    return structure.unflatten(results)
+
+
+@inner
+def _work(job: int) -> None:
+    while True:
+        task = fetch_add(job, _NEXT, 1)
+        if task >= peek(job, _TOTAL):
+            return
+        plan, stage, first = peek(job, _PLAN), 0, 0
+        while task >= peek(plan, _ENDS + stage):
+            first = peek(plan, _ENDS + stage)
+            stage += 1
+        while peek(job, _DONE) < first:
+            pass
+        tasks = peek(plan, _ENDS + stage) - first
+        call_address(peek(plan, _ENTRY), (peek(job, _FRAME), stage, task - first, tasks))
+        fetch_add(job, _DONE, 1)
+
+
+@inner
+def _release(job: int) -> None:
+    if fetch_add(job, _OWNERS, -1) == 1:
+        _free(job)
+
+
+def _help(job: int) -> int:
+    _work(job)
+    _release(job)
+    return 0
+
+
+def _handle(frame: int) -> int:
+    extension = peek(frame, FRAME_EXTENSION)
+    if extension != 0 and peek(extension, EXTENSION_TYPE) & 0xFFFFFFFF == METADATA_QUERY:
+        poke(peek(extension, EXTENSION_METADATA), METADATA_VERSION, API_VERSION)
+        return 0
+    plan = peek(peek(peek(frame, FRAME_INPUTS), 0), BUFFER_DATA)
+    total = peek(plan, _ENDS + peek(plan, _STAGES) - 1)
+    threads = min(peek(plan, _THREADS), total)
+    job = _malloc(8 * (_REQUEST + _REQUEST_WORDS))
+    request = (8 * _REQUEST_WORDS, 0, peek(frame, FRAME_CONTEXT), peek(plan, _HELPER), job)
+    for index, word in enumerate((0, 0, total, threads, frame, plan) + request):  # noqa: RUF005
+        poke(job, index, word)
+    for _ in range(threads - 1):
+        if call_address(peek(peek(frame, FRAME_API), API_SCHEDULE), (job + 8 * _REQUEST,)) != 0:
+            _release(job)
+    # This thread works too and waits only for tasks that have begun, so a busy pool cannot block it.
+    _work(job)
+    while peek(job, _DONE) < total:
+        pass
+    _release(job)
+    return 0
+
+
+def _enter(frame: int, stage: int, task: int, tasks: int) -> int:
+    _kernel(stage, task, tasks, *_arguments(frame))
+    return 0
+
+
+def _c_function(words: int) -> Callable[..., Any]:
+    return functools.partial(numba.cfunc, types.int64(*[types.int64] * words))
+
+
+@functools.cache
+def _helper() -> Any:
+    """The function that XLA's threads run. Making it also registers the one handler of all kernels."""
+    helper, handler = cached(_c_function(1), _help), cached(_c_function(1), _handle)
+    helper.handler = handler  # XLA keeps only the address
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
+    return helper
+
+
+@functools.cache
+def _entry_point(kernel: Any, signature: Any, inputs: int) -> Any:
+    @intrinsic
+    def arguments(context: Any, frame: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            places = itertools.chain(
+                ((FRAME_INPUTS, 1 + index) for index in range(inputs)),
+                ((FRAME_OUTPUTS, index) for index in itertools.count()),
+            )
+            return _view(context, builder, args[0], signature, places)
+
+        return signature(types.int64), generate
+
+    variant = f"{kernel.__module__}.{kernel.__name__} {signature}"
+    return cached(_c_function(4), _enter, variant, _kernel=kernel, _arguments=arguments)
+
+
+def _view(context: Any, builder: Any, frame: Any, kind: Any, places: Any) -> Any:
+    """Emit code that sees the call's next buffers as a Numba value of this type."""
+    if isinstance(kind, types.BaseTuple):
+        return context.make_tuple(builder, kind, [_view(context, builder, frame, k, places) for k in kind])
+
+    def word(address: Any, index: int) -> Any:
+        return builder.load(word_pointer(builder, address, WORD(index)))
+
+    side, index = next(places)
+    buffer = word(word(frame, side), index)
+    element = context.get_data_type(getattr(kind, "dtype", kind))
+    data = builder.inttoptr(word(buffer, BUFFER_DATA), element.as_pointer())
+    if not isinstance(kind, types.Array):
+        return context.unpack_value(builder, kind, data)
+    shape = [word(word(buffer, BUFFER_SHAPE), axis) for axis in range(kind.ndim)]
+    itemsize = WORD(context.get_abi_sizeof(element))
+    strides = list(itertools.accumulate([itemsize, *shape[:0:-1]], builder.mul))[::-1]
+    array = context.make_array(kind)(context, builder)
+    populate_array(array, data, shape, cgutils.pack_array(builder, strides), itemsize, meminfo=None)
+    return array._getvalue()

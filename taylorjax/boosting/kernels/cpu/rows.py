@@ -1,0 +1,147 @@
+"""Keeping each node's rows together.
+
+Rows are cut into blocks, and each block is sorted by node on its own. Blocks are independent work for threads,
+and what a block touches stays in cache. Rows outside the sample are kept apart, so histograms skip them.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from taylorjax.boosting import formulas
+from taylorjax.boosting.kernels.cpu.compiling import inlined, inner
+from taylorjax.boosting.layout import BINS, NO_SPLIT, Coding
+
+U = np.uint64
+SAMPLED, LEFT_OUT = 0, 1
+
+
+class Bins(NamedTuple):
+    """The binned table twice, since each layout is several times faster at its own job."""
+
+    columns: Any  # (columns, rows) bytes, for partitioning
+    words: Any  # (groups, rows) uint64 of eight columns each, for histograms
+
+
+class Rows(NamedTuple):
+    coded: Any  # (rows, 2)
+    order: Any  # (blocks, block size): positions within the block
+    spans: Any  # (blocks, SAMPLED or LEFT_OUT, nodes, 2): where each node's rows begin and end in `order`
+
+
+@inner
+def start(
+    stage: int, task: int, tasks: int, g: Any, h: Any, sample: Any, coding: Coding, rows: Rows, sums: Any
+) -> None:
+    size = rows.order.shape[1]
+    for block in range(task, len(rows.order), tasks):
+        part = slice(block * size, (block + 1) * size)
+        weights, order = sample[part], rows.order[block]
+        sums[block, 0], sums[block, 1] = _encode(
+            g[part], h[part], weights, coding, rows.coded[part].reshape(-1)
+        )
+        count, kept = len(weights), 0
+        for i in range(count):
+            kept += weights[i] > 0
+        if kept == count:
+            for i in range(count):
+                order[i] = i
+        else:
+            inside, outside = U(0), U(kept)
+            for i in range(count):
+                drawn = U(weights[i] > 0)
+                order[outside + drawn * (inside - outside)] = i
+                inside, outside = inside + drawn, outside + U(1) - drawn
+        spans = rows.spans[block]
+        spans[:] = 0
+        spans[SAMPLED, 0, 1] = spans[LEFT_OUT, 0, 0] = kept
+        spans[LEFT_OUT, 0, 1] = count
+
+
+@inner
+def _encode(g: Any, h: Any, sample: Any, coding: Coding, out: Any) -> tuple[int, int]:
+    first_sum = second_sum = 0
+    for i in range(len(g)):
+        first, second = formulas.encode(g[i], h[i], sample[i], coding)
+        out[U(2 * i)], out[U(2 * i + 1)] = first, second
+        first_sum, second_sum = first_sum + first, second_sum + second
+    return first_sum, second_sum
+
+
+@inlined
+def _unpacked(moves: Any, level: int) -> Any:
+    """The sets of one level's splits with a byte for each bin, which is quicker to look up than a bit."""
+    table = np.empty((1 << level, BINS), np.uint8)
+    words, bits = table.reshape(-1).view(np.uint64), moves[1 << level : 2 << level].reshape(-1)
+    for i in range(len(words)):
+        spread = (U(bits[i]) * U(0x0101010101010101)) & U(0x8040201008040201)
+        words[i] = ((spread + U(0x7F7F7F7F7F7F7F7F)) >> U(7)) & U(0x0101010101010101)
+    return table
+
+
+@inner
+def partition(
+    stage: int,
+    task: int,
+    tasks: int,
+    columns: Any,
+    column: Any,
+    moves: Any,
+    level: int,
+    order: Any,
+    spans: Any,
+) -> None:
+    if level == 0:
+        return
+    count, size = 1 << (level - 1), order.shape[1]
+    table, spare = _unpacked(moves, level - 1), np.empty(size, np.uint16)
+    for block in range(task, len(order), tasks):
+        for node in range(count):
+            if column[count + node] == NO_SPLIT:
+                continue
+            values = columns[column[count + node]][block * size :]
+            for side in range(2):
+                span, new = spans[block, side, node], spans[block, side, count + node]
+                new[1] = span[1]
+                new[0] = span[1] = span[0] + _sift(
+                    order[block][span[0] : span[1]], values, table[node], spare
+                )
+
+
+@inlined
+def _sift(order: Any, values: Any, moves: Any, spare: Any) -> int:
+    """Put the rows that move last, keeping both parts in order, without a branch. Return how many stay."""
+    stay = moved = U(0)
+    for position in range(len(order)):
+        i = order[position]
+        step = U(moves[values[i]])
+        order[stay] = spare[moved] = i
+        stay, moved = stay + U(1) - step, moved + step
+    for position in range(moved):
+        order[stay + U(position)] = spare[position]
+    return np.int64(stay)
+
+
+@inner
+def leaves(
+    stage: int,
+    task: int,
+    tasks: int,
+    columns: Any,
+    column: Any,
+    moves: Any,
+    order: Any,
+    spans: Any,
+    leaf: Any,
+) -> None:
+    count, size = len(column) // 2, order.shape[1]
+    level = int(np.log2(count) + 0.5)
+    table = _unpacked(moves, level)
+    for block in range(task, len(order), tasks):
+        out, positions = leaf[block * size :], order[block]
+        for node in range(count):
+            values, moved = columns[max(column[count + node], 0)][block * size :], table[node]
+            for side in range(2):
+                for position in range(U(spans[block, side, node, 0]), U(spans[block, side, node, 1])):
+                    i = positions[position]
+                    out[i] = node + (moved[values[i]] << level)

@@ -1,0 +1,144 @@
+"""Checking a tree's leaf values against the real loss, and finding them where curvature cannot."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from taylorjax.boosting.tree import Leaves
+
+MAX_SEARCH_STEPS = 60
+# The search ends when the leaves that it has pinned down hold this share of the rows.
+RESOLVED_SHARE = 0.97
+# A step this small, beside the typical one, is as good as none.
+NEGLIGIBLE_STEP = 1e-4
+LEAF_RETRIES, ALL_RETRIES = 8, 14
+
+
+class Checked(NamedTuple):
+    value: Any  # (outputs, nodes)
+    evaluation: Any  # the loss, g and h after these values
+    overshot: Any  # for each output: whether Newton's step was far too long in much of the tree
+    tries: Any
+    done: Any
+
+
+def check_values(
+    attempt: Callable[[Any], tuple[Any, Any]],
+    leaves: Leaves,
+    value: Any,
+    evaluation: Any,
+    rate: Any,
+    noise: Any,
+    by_leaf: bool,
+) -> Checked:
+    """Shorten `value` until the real loss does not rise: first the leaves at fault, then the whole tree.
+
+    `attempt(value)` returns the evaluation there, and each leaf's sums of g and of the change in loss. A good
+    step is accepted at the first attempt, whose evaluation the next round needs anyway.
+    """
+    single = len(value) == 1
+    steepness, promised = jnp.abs(leaves.gradient), jnp.abs(leaves.gradient * value)
+    # Other outputs' trees move a leaf's rows too, so then a small rise is not this leaf's fault.
+    slack = 0.0 if single else 0.01 * promised.sum()
+
+    def retry(state: Checked) -> Checked:
+        evaluation, sums = attempt(state.value)
+        slope, change = sums[..., 0] * jnp.sign(state.value), sums[..., 1]
+        broken = ~jnp.isfinite(slope + change)
+        at_fault = by_leaf & (state.value != 0) & (broken | ((change > slack) & (single | (slope > 0))))
+        accepted = ~at_fault.any() & ~broken.any() & (change[0].sum() <= 0)
+        done = accepted | (state.tries > ALL_RETRIES)
+
+        worth_it = (broken | (slope > 0)) & (promised > noise) & (state.tries < LEAF_RETRIES)
+        each = jnp.where(at_fault, jnp.where(worth_it, 0.25, 0.0) / (1 << (state.tries & ~1)), 1.0)
+        weight = jnp.where(
+            (state.tries < ALL_RETRIES) & (promised.sum() > noise), 0.5 / (1 << state.tries), 0.0
+        )
+        factor = jnp.where(done, 1.0, jnp.where(at_fault.any() & (state.tries < ALL_RETRIES), each, weight))
+
+        # The real curvature along the step was over three times the expansion's, and the step went too far.
+        far = broken | (slope > jnp.maximum(3 * rate - 1, 0) * steepness)
+        overshot = (
+            (_share(far, leaves.rows) > 0.25) & (_share(far, promised) > 0.25) & (promised.sum() > noise)
+        )
+        overshot = jnp.where(state.tries == 0, overshot, state.overshot)
+        return Checked(
+            jnp.where(factor > 0, state.value * factor, 0), evaluation, overshot, state.tries + 1, done
+        )
+
+    first = Checked(value, evaluation, jnp.zeros(len(value), bool), jnp.int64(0), jnp.bool_(False))
+    return lax.while_loop(lambda state: ~state.done, retry, first)
+
+
+class _Bracket(NamedTuple):
+    low: Any
+    high: Any
+    low_slope: Any
+    high_slope: Any
+    trial: Any
+    stride: Any
+    steps: Any
+    done: Any
+
+
+def search_values(
+    gradient_at: Callable[[Any], Any], leaves: Leaves, reach: Any, rate: Any, l2: Any, wanted: Any
+) -> tuple[Any, Any]:
+    """Each leaf's best step on the real loss, from slopes alone, and the typical size of those steps.
+
+    All leaves are bracketed at once, starting near `reach`. `gradient_at(value)` gives each leaf's sum of g.
+    """
+    direction, steepness = -jnp.sign(leaves.gradient), jnp.abs(leaves.gradient)
+    # Stopping where this much slope remains shrinks a quadratic's step by rows / (rows + l2), as lambda does.
+    remaining = steepness * jnp.maximum(l2 / jnp.maximum(leaves.rows + l2, 1e-300), 1e-9)
+    # A step that is then cut to a tenth needs little precision; a full step needs a lot.
+    tolerance = jnp.maximum(0.6 * (1 - rate) ** 8, 1e-7)
+    idle = (direction == 0) | (leaves.value == 0)
+    expected = _typical(jnp.abs(leaves.value), leaves.rows, 1.0)
+
+    def narrow(old: _Bracket) -> _Bracket:
+        slope = direction * gradient_at(direction * old.trial) + remaining
+        descends = slope < 0
+        low, high = jnp.where(descends, old.trial, old.low), jnp.where(descends, old.high, old.trial)
+        trial = jnp.where(low == 0, high / old.stride, jnp.sqrt(low) * jnp.sqrt(high))
+        trial = jnp.where(jnp.isinf(high), jnp.minimum(low * old.stride, 1e300), trial)
+        tiny = (high < NEGLIGIBLE_STEP * _typical(low, leaves.rows, 0.0)) | (high < 1e-30 * reach)
+        resolved = idle | tiny | (high <= low * (1 + tolerance))
+        enough = _share(resolved, leaves.rows) >= jnp.maximum(RESOLVED_SHARE, rate - 1e-12)
+        return _Bracket(
+            low,
+            high,
+            jnp.where(descends, slope, old.low_slope),
+            jnp.where(descends, old.high_slope, slope),
+            jnp.where(idle, 0, trial),
+            jnp.minimum(old.stride**2, 1e30),
+            old.steps + 1,
+            (enough & (idle | jnp.isfinite(high)).all()) | (old.steps >= MAX_SEARCH_STEPS),
+        )
+
+    zero = jnp.zeros_like(steepness)
+    guess = jnp.where(idle, 0, reach * jnp.abs(leaves.value) / expected)
+    first = _Bracket(
+        zero, zero + jnp.inf, remaining - steepness, zero, guess, jnp.float64(1.5), jnp.int64(0), ~wanted
+    )
+    end = lax.while_loop(lambda state: ~state.done, narrow, first)
+
+    crossing = end.low + (end.high - end.low) * end.low_slope / (end.low_slope - end.high_slope)
+    step = jnp.where(jnp.isfinite(crossing) & (end.high * rate <= end.low), crossing, end.low)
+    typical = _typical(step, leaves.rows, reach)
+    # Any positive multiple of the tree's bounds keeps it monotone.
+    value = jnp.clip(direction * step, leaves.lower * typical / expected, leaves.upper * typical / expected)
+    return jnp.where(leaves.rows > 0, value, 0), typical
+
+
+def _share(chosen: Any, weight: Any) -> Any:
+    return jnp.where(chosen, weight, 0).sum(-1) / weight.sum(-1)
+
+
+def _typical(size: Any, rows: Any, default: Any) -> Any:
+    """The geometric mean of the positive sizes, by rows. One wild leaf hardly moves it."""
+    weight = jnp.where(size > 0, rows, 0)
+    mean_log = (weight * jnp.log(jnp.where(size > 0, size, 1))).sum() / weight.sum()
+    return jnp.where(weight.sum() > 0, jnp.exp(mean_log), default)

@@ -1,0 +1,139 @@
+"""The options of `boost`, checked, with the defaults that depend on the data."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from taylorjax.boosting.tables import Schema
+
+MAX_DEPTH = 14
+MAX_OUTPUTS = 1000
+MAX_ROWS = 2**31 - 2**27
+MAX_HISTOGRAM_BYTES = 8 << 30
+MAX_FOREST_BYTES = 8 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """None means that the default is still to be chosen."""
+
+    rounds: int | None
+    learning_rate: Any
+    max_depth: int
+    l2: float
+    min_leaf: Any
+    subsample: Any
+    colsample: Any
+    order: int
+    seed: int
+
+    def checked(self) -> "Options":
+        def optional(check: Any, name: str, *limits: Any) -> Any:
+            return None if getattr(self, name) is None else check(name, getattr(self, name), *limits)
+
+        return Options(
+            rounds=optional(whole_number, "rounds", 0, 10**7),
+            learning_rate=optional(share, "learning_rate"),
+            max_depth=whole_number("max_depth", self.max_depth, 1, MAX_DEPTH),
+            l2=_rows("l2", self.l2),
+            min_leaf=optional(_rows, "min_leaf"),
+            subsample=optional(share, "subsample"),
+            colsample=optional(share, "colsample"),
+            order=whole_number("order", self.order, 1, 2),
+            seed=whole_number("seed", self.seed, 0, 2**63 - 1),
+        )
+
+    def with_defaults(self, rows: float, features: int, couples_rows: bool) -> "Options":
+        """A fixed number of rounds gets the textbook algorithm. Choosing them allows slower, noisier learning."""
+        defaults = {"learning_rate": 0.1, "min_leaf": 1.0, "subsample": 1.0, "colsample": 1.0}
+        if self.rounds is None:
+            defaults = {
+                "learning_rate": float(np.clip(0.04 * (rows / 10_000) ** 0.25, 0.02, 0.15)),
+                "min_leaf": float(np.clip(rows // 50, 1, 5)),
+                "subsample": 1.0 if couples_rows else 0.8,
+                "colsample": 0.5,
+            }
+        return dataclasses.replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(_item(value), numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return int(value)
+
+
+def share(name: str, value: Any) -> float:
+    if not 0 < _real(name, value) <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, not {value}")
+    return float(value)
+
+
+def monotone_signs(monotone: Any, schema: Schema, outputs: int) -> np.ndarray:
+    """The constraints as an (outputs, features) array of -1, 0 and 1."""
+    names = [feature.name for feature in schema.features]
+    signs = np.zeros((outputs, len(names)), np.int64)
+    if monotone is None:
+        return signs
+    if not isinstance(monotone, Mapping):
+        if not hasattr(monotone, "__len__") or isinstance(monotone, str) or len(monotone) != len(names):
+            raise ValueError(
+                f"monotone must be a dict by column, or a list of {len(names)} signs, not {monotone!r}"
+            )
+        monotone = dict(zip(names, monotone, strict=True))
+    for key, sign in monotone.items():
+        if str(key) in names:
+            index = names.index(str(key))
+        elif isinstance(key, numbers.Integral) and 0 <= int(key) < len(names):
+            index = int(key)
+        else:
+            raise ValueError(f"monotone names the column {key!r}, which X does not have")
+        if np.shape(sign) not in ((), (outputs,)) or not np.isin(sign, (-1, 0, 1)).all():
+            raise ValueError(
+                f"monotone[{key!r}] must be -1, 0 or 1, or one of those for each output, not {sign!r}"
+            )
+        if np.any(sign) and schema.features[index].kind == "category":
+            raise ValueError(f"monotone cannot constrain {key!r}: categories have no order")
+        signs[:, index] = sign
+    return signs
+
+
+def check_sizes(options: Options, rows: int, features: int, outputs: int) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(f"X has {rows:,} rows; the limit is {MAX_ROWS:,}")
+    histograms = features * 2048 << options.max_depth
+    if histograms > MAX_HISTOGRAM_BYTES:
+        raise ValueError(
+            f"max_depth={options.max_depth} with {features:,} features needs {histograms / 2**30:.0f} GiB of "
+            f"histograms; the limit is {MAX_HISTOGRAM_BYTES >> 30} GiB. Lower max_depth"
+        )
+    if (options.rounds or 0) > most_rounds(options.max_depth, outputs):
+        raise ValueError(
+            f"rounds={options.rounds} of max_depth={options.max_depth} with {outputs} outputs would pass the "
+            f"limit of {MAX_FOREST_BYTES >> 30} GiB for a forest"
+        )
+
+
+def most_rounds(depth: int, outputs: int, budget: int = MAX_FOREST_BYTES) -> int:
+    """How many rounds fit in so many bytes."""
+    return budget // (outputs * 60 << depth)
+
+
+def _rows(name: str, value: Any) -> float:
+    if not 0 <= _real(name, value) < np.inf:
+        raise ValueError(f"{name} is a number of rows, so it must be finite and not negative, not {value}")
+    return float(value)
+
+
+def _real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(_item(value), numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def _item(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value
