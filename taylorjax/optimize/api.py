@@ -1,0 +1,163 @@
+"""`minimize` and `least_squares`: check the arguments and hand them to the driver."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from taylorjax.optimize.checks import check_count, check_number, is_traced
+from taylorjax.optimize.driver import Task
+from taylorjax.optimize.first_order import GradientDescent, Optax
+from taylorjax.optimize.inputs import freeze_with_args, read_box, read_theta
+from taylorjax.optimize.lbfgs import LBFGS
+from taylorjax.optimize.newton import Newton
+from taylorjax.optimize.newton_cg import NewtonCG
+from taylorjax.optimize.problem import MAX_DENSE, Problem
+from taylorjax.optimize.result import Result
+from taylorjax.optimize.running import run
+from taylorjax.optimize.stopping import default_tolerance
+from taylorjax.optimize.trace import MAX_TRACE_ENTRIES
+
+Method = GradientDescent | Newton | NewtonCG | LBFGS | Optax
+_NEWTON = Newton()
+
+
+def minimize(
+    loss: Callable[..., Any],
+    theta0: Any,
+    args: Any = (),
+    method: Method = _NEWTON,
+    lower: Any = None,
+    upper: Any = None,
+    fixed: Any = None,
+    tol: Any = None,
+    max_steps: Any = None,
+    trace: bool = False,
+    covariance: bool = False,
+) -> Result:
+    """Find a local minimum of `loss(theta, *args)`, a scalar function written in JAX.
+
+    Works under `jit`, `vmap` and `grad`. A run that fails says so in `result.status`; it does not raise.
+
+    Args:
+        loss: the function to minimise.
+        theta0: the start: a number, an array or any pytree of them.
+        args: further arguments of the loss, such as data.
+        method: `Newton`, `GradientDescent`, `NewtonCG`, `LBFGS` or `Optax`.
+        lower, upper: bounds, shaped like theta or broadcast to it. The loss is never evaluated outside them.
+        fixed: booleans shaped like theta: which parameters stay at their start.
+        tol: the relative accuracy wanted in theta: 1e-8 by default, 1.2e-5 in float32. With 0, exactly
+            `max_steps` steps are taken and the last point is returned.
+        max_steps: 2,000 by default for the Newton methods and 10,000 for the others.
+        trace: whether to record every step in `result.trace`.
+        covariance: whether to compute the inverse Hessian and standard errors. They are right for a negative
+            log-likelihood that is a sum over observations, not a mean.
+
+    Example:
+        >>> result = minimize(lambda theta: 2 - 3 * theta + 4 * theta**2 + 2 * theta**3, 1.0)
+        >>> round(float(result.theta), 6), result.success
+        (0.305159, True)
+    """
+    return _fit(
+        _one_number, loss, theta0, args, method, (lower, upper, fixed), tol, max_steps, trace, covariance
+    )
+
+
+def least_squares(
+    residuals: Callable[..., Any],
+    theta0: Any,
+    args: Any = (),
+    method: Method = _NEWTON,
+    lower: Any = None,
+    upper: Any = None,
+    fixed: Any = None,
+    tol: Any = None,
+    max_steps: Any = None,
+    trace: bool = False,
+    covariance: bool = False,
+) -> Result:
+    """Minimise half the sum of squares of `residuals(theta, *args)`, an array or a pytree of arrays.
+
+    The options are those of `minimize`. `Newton()` is Levenberg-Marquardt here, finishing with the true
+    Hessian; `Newton(damping=0)` is Gauss-Newton. The covariance is s²(JᵀJ)⁻¹.
+    """
+    box = lower, upper, fixed
+    return _fit(_one_vector, residuals, theta0, args, method, box, tol, max_steps, trace, covariance)
+
+
+def _real(name: str, value: Any) -> Array:
+    if not isinstance(value, Array | np.ndarray | np.generic | float | int):
+        raise TypeError(f"{name} must return real numbers, but it returned {type(value).__name__}.")
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 4:
+        raise TypeError(f"{name} must return float32 or float64 values, but it returned {array.dtype}.")
+    return jnp.asarray(array, array.dtype)
+
+
+def _one_number(value: Any) -> Array:
+    array = _real("loss", value)
+    if array.size != 1:
+        raise ValueError(
+            f"loss must return a scalar, but it returned shape {array.shape}. "
+            "Add the terms up with jnp.sum, or pass residuals to tj.least_squares."
+        )
+    return array.reshape(())
+
+
+def _one_vector(value: Any) -> Array:
+    parts = [_real("residuals", leaf).ravel() for leaf in jax.tree.leaves(value)]
+    if sum(part.size for part in parts) == 0:
+        raise ValueError("residuals returned nothing to fit. Is the data empty?")
+    return jnp.concatenate(parts)
+
+
+def _fit(
+    tidy: Callable[[Any], Array],
+    fn: Callable[..., Any],
+    theta0: Any,
+    args: Any,
+    method: Method,
+    box: tuple[Any, Any, Any],
+    tol: Any,
+    max_steps: Any,
+    trace: bool,
+    covariance: bool,
+) -> Result:
+    if not callable(fn):
+        raise TypeError(f"The first argument must be a function of theta, not {type(fn).__name__}.")
+    if not isinstance(method, Method):
+        raise TypeError(
+            "method must be tj.Newton(), tj.GradientDescent(step_size), tj.NewtonCG(), tj.LBFGS() or "
+            f"tj.Optax(optimizer), not {method!r}."
+        )
+    layout, theta = read_theta(theta0)
+    lower, upper, box_valid = read_box(layout, theta, *box)
+    if covariance and layout.size > MAX_DENSE:
+        raise ValueError(
+            f"covariance=True is limited to {MAX_DENSE:,} parameters; theta0 has {layout.size:,}."
+        )
+
+    if not is_traced(max_steps):
+        max_steps = np.int32(
+            check_count("max_steps", method.default_steps if max_steps is None else max_steps, 0)
+        )
+    elif trace:
+        raise TypeError("With trace=True, max_steps sets the length of the trace, so it cannot be traced.")
+    rows = int(max_steps) + 1 if trace else 0
+    if rows * layout.size > MAX_TRACE_ENTRIES:
+        raise ValueError(
+            f"A trace of {rows:,} rows by {layout.size:,} parameters is over the limit of "
+            f"{MAX_TRACE_ENTRIES:,} entries. Lower max_steps."
+        )
+
+    function = freeze_with_args(fn, layout, args, tidy)
+    eps = max(float(np.finfo(dtype).eps) for dtype in (*layout.dtypes, function.output.dtype))
+    problem = Problem(function, lower, upper, eps)
+    tol = default_tolerance(eps) if tol is None else tol
+    tol, tol_valid = check_number("tol", tol, layout.dtype, at_least=0, at_most=0.1)
+    stepper, method_valid = method.prepare(problem, layout)
+    task = Task(problem, stepper, theta, tol, max_steps, box_valid & tol_valid & method_valid)
+    return run(task, layout, rows, bool(covariance))

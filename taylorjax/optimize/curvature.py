@@ -1,0 +1,84 @@
+"""What the true Hessian says about a point: the step that remains, and the directions worth a closer look."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from taylorjax.optimize.linalg import conjugate_gradients, dot, equilibrate, ratio, restrict, scrambled
+from taylorjax.optimize.problem import Point, Problem, only
+from taylorjax.optimize.stopping import Course, Stiffness, dense_stiffness
+
+# Above this size, methods that have no Hessian of their own are inspected without forming one.
+MAX_INSPECTED_DENSELY = 200
+_WEAKEST_DIRECTIONS = 8
+_MIXTURES = 4
+_MAX_PRODUCTS = 5000
+
+
+class Curvature(NamedTuple):
+    stiffness: Stiffness
+    newton: Array  # leaves out flat directions; infinite if it could not be found
+    directions: Array  # one a row, the weakest first
+    bends: Array  # the curvature along each
+    concave: Array  # some curvature is negative beyond doubt
+
+
+def analyse(problem: Problem, point: Point, course: Course) -> Curvature:
+    if point.hessian is None and point.theta.size > MAX_INSPECTED_DENSELY:
+        return _from_products(problem, point, course)
+    if point.hessian is None or problem.approximates_hessian(point.theta):
+        point = point._replace(hessian=problem.expand_twice(point.theta).hessian)
+    return _from_matrix(problem, point, course)
+
+
+def _from_matrix(problem: Problem, point: Point, course: Course) -> Curvature:
+    free, g, size = problem.free(point), problem.slope(point), point.theta.size
+    stiffness = dense_stiffness(point, free)
+    # Scaled to a unit diagonal, the eigenvalues do not depend on the parameters' units.
+    fallback = jnp.sqrt(jnp.max(jnp.abs(restrict(point.hessian, free)), axis=1))
+    scale = jnp.where(stiffness.diagonal > 0, jnp.sqrt(stiffness.diagonal), fallback)
+    scale = jnp.where(scale > 0, scale, ratio(1, course.extent, 1))
+    h = restrict(point.hessian / scale / scale[:, None], free)
+    finite = jnp.all(jnp.isfinite(h))
+    values, vectors = jnp.linalg.eigh(jnp.where(finite, h, 0)) if size > 1 else (h[0], jnp.ones_like(h))
+    largest = jnp.max(jnp.abs(values))
+    flat = jnp.abs(values) <= 16 * problem.eps * largest
+    newton = -dot(vectors, jnp.where(flat, 0, dot(vectors.T, g / scale) / jnp.abs(values))) / scale
+
+    # Coordinates in the eigenvectors. Mixtures catch descent that no single flat direction shows, as in xyz;
+    # theta's own direction is the one along which separable classes run off.
+    weak = values <= problem.eps**0.5 * largest
+    mixtures = scrambled(_MIXTURES * size, 1, g.dtype).reshape(_MIXTURES, size)
+    outwards, onwards = (dot(vectors.T, only(free, v) * scale) for v in (point.theta, course.last_step))
+    singles = jnp.eye(min(size, _WEAKEST_DIRECTIONS), size, dtype=g.dtype)
+    rows = jnp.concatenate([singles, jnp.where(weak, jnp.vstack([mixtures, outwards]), 0), onwards[None]])
+    directions = only(free, jnp.dot(rows, vectors.T, precision="highest") / scale)
+    concave = values[0] < -(problem.eps**0.4) * largest
+    return Curvature(stiffness, jnp.where(finite, newton, jnp.inf), directions, dot(rows**2, values), concave)
+
+
+def _from_products(problem: Problem, point: Point, course: Course) -> Curvature:
+    free, g, theta = problem.free(point), problem.slope(point), point.theta
+    product = problem.hessian_product(theta, free)
+    scale = equilibrate(product, jnp.ones_like(g), 0, 4)
+    limit = min(4 * g.size, _MAX_PRODUCTS)
+
+    def solve(job: tuple[Array, Array]) -> tuple[Array, ...]:
+        k = conjugate_gradients(lambda v: product(v / scale) / scale, *job, limit)
+        return k.solution / scale, k.direction / scale, k.cut_short, k.solved
+
+    # A random right side has a share of about 1/√n in every eigenvector, so a solve to well below that has to
+    # meet any curvature that is not positive; and its solution leans towards the weakest directions.
+    targets = jnp.stack([-g / scale, only(free, scrambled(g.size, 2, g.dtype))])
+    rtols = jnp.array([1e-3, 0.03 / g.size**0.5], g.dtype)
+    solutions, last, cut_short, solved = lax.map(solve, (targets, rtols))
+    newton = jnp.where(solved[0] | cut_short[0], solutions[0], jnp.inf)
+
+    weakest = jnp.where(cut_short[1], last[1], solutions[1])
+    directions = only(free, jnp.stack([weakest, course.last_step, theta * jnp.sign(targets[1])]))
+    images = lax.map(product, directions)
+    bends = jnp.sum(directions * images, axis=1)
+    stiffness = Stiffness(only(free, scale**2), only(free, scale**2 * jnp.abs(theta) + jnp.abs(images[2])))
+    concave = bends[0] < -(problem.eps**0.4) * dot(weakest * scale, weakest * scale)
+    return Curvature(stiffness, newton, directions[:2], bends[:2], concave)

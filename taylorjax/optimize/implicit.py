@@ -1,0 +1,90 @@
+"""Derivatives of the solution, by the implicit function theorem: the free gradient stays zero."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from taylorjax.optimize.driver import Outcome, Task
+from taylorjax.optimize.lanes import solve_in_chunks
+from taylorjax.optimize.linalg import conjugate_gradients, diagonal, equilibrate, restrict
+from taylorjax.optimize.problem import Point, Problem, only
+from taylorjax.optimize.status import Status
+
+_MAX_SOLVED_DENSELY = 1000
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def differentiable_solve(task: Task, rows: int) -> Outcome:
+    return solve_in_chunks(task, rows)
+
+
+def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[Outcome, Outcome]:
+    outcome = differentiable_solve(primals[0], rows)
+    problem, change, theta = primals[0].problem, tangents[0].problem, outcome.theta
+    free = problem.free(Point(theta, outcome.loss, outcome.gradient))
+
+    # Only what is being differentiated may enter: a zero tangent times an infinite derivative is NaN.
+    constants = problem.function.constants
+    moving = {i: t for i, t in enumerate(change.function.constants) if not _is_zero(t)}
+
+    def expand(inputs: tuple[dict[int, Array], Array]) -> Point:
+        merged = tuple(inputs[0].get(i, constant) for i, constant in enumerate(constants))
+        function = dataclasses.replace(problem.function, constants=merged)
+        return dataclasses.replace(problem, function=function).expand(inputs[1])
+
+    # A parameter that is fixed or on its bound moves with the bound.
+    carried = jnp.zeros_like(theta)
+    if free is not None:
+        low, high = (jnp.zeros_like(theta) if _is_zero(t) else t for t in (change.lower, change.upper))
+        on_lower = jnp.where(problem.lower == problem.upper, outcome.gradient >= 0, theta == problem.lower)
+        carried = jnp.where(free, 0, jnp.where(on_lower, low, high))  # type: ignore[arg-type]
+
+    inputs = {i: constants[i] for i in moving}, theta
+    _, direct = problem.push(expand, inputs, (moving, carried))
+    response = _solve_hessian(problem, theta, free, -only(free, direct.gradient))
+    gradient = jnp.zeros_like(theta)
+    if free is not None:
+        gradient = jnp.where(free, 0, direct.gradient + problem.hessian_product(theta, None)(response))
+
+    # An unconverged run solves no equation, so it has no derivative; nor has the path that a run took.
+    known = jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan).astype(theta.dtype)
+    trace = jax.tree.map(
+        lambda rows: jnp.full_like(rows, jnp.nan) * direct.loss.astype(rows.dtype), outcome.trace
+    )
+    count = jax.custom_derivatives.zero_from_primal(outcome.steps)
+    loss = known.astype(direct.loss.dtype) * direct.loss
+    return outcome, Outcome(known * (carried + response), loss, known * gradient, count, count, trace)
+
+
+differentiable_solve.defjvp(_solve_jvp, symbolic_zeros=True)
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, jax.custom_derivatives.SymbolicZero) or tangent.dtype == jax.dtypes.float0
+
+
+def _solve_hessian(problem: Problem, theta: Array, free: Array | None, target: Array) -> Array:
+    """H⁻¹ target among the free parameters, or NaN if the minimum is not isolated."""
+    constant, at = lax.stop_gradient((problem, theta))
+
+    def densely(_: Any, target: Array) -> Array:
+        h = restrict(constant.expand_twice(at).hessian, free)
+        scale = jnp.sqrt(diagonal(h))
+        root = jnp.linalg.cholesky(h / scale / scale[:, None])
+        regular = jnp.min(diagonal(root)) ** 2 > problem.eps**0.85
+        return jnp.where(regular, cho_solve((root, True), target / scale) / scale, jnp.nan)
+
+    def by_products(product: Any, target: Array) -> Array:
+        scale = equilibrate(product, jnp.ones_like(target), 0, 4)
+        k = conjugate_gradients(
+            lambda v: product(v / scale) / scale, target / scale, problem.eps**0.7, 4 * at.size
+        )
+        return jnp.where(k.solved, k.solution / scale, jnp.nan)
+
+    solve = densely if theta.size <= _MAX_SOLVED_DENSELY else by_products
+    return lax.custom_linear_solve(problem.hessian_product(theta, free), target, solve, symmetric=True)

@@ -1,0 +1,98 @@
+"""The verdict on a point where the steps have slowed down: check the expansion against the real loss."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from taylorjax.optimize.control import choose, like
+from taylorjax.optimize.curvature import Curvature, analyse
+from taylorjax.optimize.linalg import dot, ratio
+from taylorjax.optimize.problem import Point, Problem
+from taylorjax.optimize.stopping import Course, accuracy, loss_noise
+
+# A walk goes out to this many times the size of theta.
+_FURTHEST = 256.0
+
+
+class Findings(NamedTuple):
+    excess: Array  # the remaining Newton step over what is allowed
+    stationary: Array
+    concave: Array
+    descends: Array  # the loss falls, without first rising, towards `lowest`
+    lowest: Array
+    levels_off: Array  # in some direction the loss has stopped changing for good
+
+
+def inspect(problem: Problem, point: Point, course: Course, stuck: Array, drifting: Array) -> Findings:
+    """Look at the true curvature and, unless the run simply has further to go, walk away from the point."""
+    curvature = analyse(problem, point, course)
+    judged = accuracy(problem, point, course, curvature.stiffness, curvature.newton)
+    stationary = judged.level & ((judged.excess <= 1) | (stuck & (judged.near | judged.rounded)))
+    # What the remaining Newton step would gain is no evidence against a minimum.
+    remaining = jnp.where(stationary, 4 * jnp.abs(dot(problem.slope(point), curvature.newton)), 0)
+    margin = loss_noise(problem, point, course, curvature.stiffness.diagonal) + remaining
+    walk = _walk(problem, point, course, curvature, margin, stationary | stuck | drifting)
+
+    one_sided = jnp.any(walk.endless & walk.rose.reshape(-1, 2)[:, ::-1].ravel())
+    levels_off = one_sided | (jnp.any(walk.endless) & ~jnp.any(walk.rose))
+    concave = curvature.concave
+    if problem.lower is not None:
+        # Negative curvature may point out of the box; the walk has tried what is inside.
+        touching = (point.theta == problem.lower) | (point.theta == problem.upper)
+        concave &= ~jnp.any(touching & problem.free(point))  # type: ignore[operator]
+    descends = walk.lowest_loss < point.loss
+    return Findings(judged.excess, stationary, concave, descends, walk.lowest, levels_off)
+
+
+class _Walk(NamedTuple):
+    ray: Array  # each direction gives two rays
+    distance: Array
+    floor: Array  # the least loss on this ray so far
+    lowest: Array
+    lowest_loss: Array
+    rose: Array  # for each ray
+    endless: Array
+
+
+def _walk(
+    problem: Problem, point: Point, course: Course, curvature: Curvature, margin: Array, wanted: Array
+) -> _Walk:
+    """Follow each ray in growing strides until the loss rises. A clear minimum costs one evaluation a ray."""
+    theta, h = point.theta, curvature.stiffness.diagonal
+    size = jnp.where(course.extent > 0, course.extent, 1)
+    length = jnp.max(jnp.abs(curvature.directions) / size, axis=1)
+    directions, bends = ratio(curvature.directions, length[:, None]), ratio(curvature.bends, length**2)
+    # Begin where the curvature alone should lift the loss well clear of the margin.
+    closest = problem.eps**0.75
+    first = jnp.clip(jnp.sqrt(ratio(32 * margin, jnp.abs(bends), closest**2)), closest, 2.0**-10)
+    first = jnp.exp2(jnp.round(jnp.log2(jnp.nan_to_num(first, nan=closest)))).astype(theta.dtype)
+    rays = 2 * len(directions)
+
+    def stride(walk: _Walk) -> _Walk:
+        line = walk.ray // 2
+        distance = jnp.maximum(walk.distance, first[line])
+        step = jnp.where(walk.ray % 2 == 0, distance, -distance) * directions[line]
+        there = problem.clip(theta + step)
+        loss = problem.loss(there)
+        # A flat direction is known only to rounding, and so is a far point on it.
+        blur = margin + problem.eps**1.5 * dot(h * step, step) + problem.eps**2 * dot(h * there, there)
+        rose = ~(loss <= walk.floor + blur)
+        lower = (loss < point.loss - blur) & (loss < walk.lowest_loss) & jnp.isfinite(loss)
+        empty, far = length[line] == 0, distance >= _FURTHEST
+        endless = far & ~rose & ~empty & jnp.all(there == theta + step)
+        over, this_ray = rose | far | empty, jnp.arange(rays) == walk.ray
+        new = _Walk(
+            walk.ray + over,
+            jnp.where(over, 0, distance * jnp.where(distance < 2.0**-6, 4, 2)),
+            jnp.where(over, point.loss, jnp.minimum(walk.floor, loss)),
+            *choose(lower, (there, loss), (walk.lowest, walk.lowest_loss)),
+            walk.rose | (this_ray & rose),
+            walk.endless | (this_ray & endless),
+        )
+        return like(walk, new)
+
+    none = np.zeros(rays, bool)
+    start = _Walk(np.int32(0), jnp.zeros((), theta.dtype), point.loss, theta, point.loss, none, none)  # type: ignore[arg-type]
+    return lax.while_loop(lambda walk: wanted & (walk.ray < rays), stride, start)

@@ -1,0 +1,143 @@
+"""Dense and matrix-free linear algebra for symmetric systems."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+# Up to this size plain array arithmetic beats a library call, and under vmap it does so many times over.
+SMALL = 8
+
+
+def dot(a: Array, b: Array) -> Array:
+    """The product of a vector or matrix with a vector."""
+    if b.size > SMALL:
+        return jnp.dot(a, b, precision="highest")
+    return jnp.sum(a * b, axis=-1)
+
+
+def norm(a: Array) -> Array:
+    return jnp.sqrt(dot(a, a))
+
+
+def diagonal(matrix: Array) -> Array:
+    return jnp.sum(jnp.where(identity(len(matrix)), matrix, 0), axis=1)
+
+
+def identity(size: int) -> Any:
+    return np.eye(size, dtype=bool) if size <= SMALL else jnp.eye(size, dtype=bool)
+
+
+def restrict(matrix: Array, free: Array | None) -> Array:
+    """The matrix with the rows and columns of parameters that are not free replaced by the identity's."""
+    return matrix if free is None else jnp.where(free[:, None] & free, matrix, identity(len(matrix)))
+
+
+def ratio(numerator: Any, denominator: Any, otherwise: Any = 0) -> Array:
+    """The quotient where the denominator is positive."""
+    return jnp.where(denominator > 0, numerator / denominator, otherwise)
+
+
+class Factor(NamedTuple):
+    """A Cholesky factorisation. `pivot` is the least share of a diagonal entry that survived elimination."""
+
+    half_solve: Callable[[Array], Array]  # L⁻¹ b
+    finish_solve: Callable[[Array], Array]  # L⁻ᵀ b
+    pivot: Array
+
+    def solve(self, vector: Array) -> Array:
+        return self.finish_solve(self.half_solve(vector))
+
+    @property
+    def definite(self) -> Array:
+        # Cholesky itself accepts singular matrices whose last pivot is rounding error.
+        return self.pivot > 8 * jnp.finfo(self.pivot.dtype).eps
+
+
+def cholesky(matrix: Array) -> Factor:
+    size = len(matrix)
+    if size > SMALL:
+        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return Factor(
+            lambda b: solve_triangular(lower, b, lower=True),
+            lambda b: solve_triangular(lower, b, lower=True, trans="T"),
+            jnp.min(diagonal(lower) ** 2 / diagonal(matrix)),
+        )
+    # Eliminating on [matrix | I] leaves the pivots on the left and the inverse unit triangle on the right.
+    table = jnp.concatenate([matrix, np.eye(size, dtype=matrix.dtype)], axis=1)
+    for k in range(size - 1):
+        below = np.arange(size)[:, None] > k
+        table = table - jnp.where(below, table[:, k : k + 1] / table[k, k], 0) * table[k : k + 1]
+    pivots = diagonal(table[:, :size])
+    inverse = table[:, size:] * lax.rsqrt(pivots)[:, None]
+    least = jnp.min(jnp.where(pivots > 0, pivots / diagonal(matrix), 0))
+    return Factor(lambda b: dot(inverse, b), lambda b: dot(inverse.T, b), least)
+
+
+def scrambled(size: int, seed: Any, dtype: Any) -> Array:
+    """A repeatable vector in (−1, 1) with no pattern. An integer hash compiles far faster than jax.random."""
+    bits = lax.iota(np.uint32, size) + jnp.asarray(seed + 1, np.uint32) * np.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
+    return (((bits >> 9).astype(dtype) + 0.5) / 2**22) - 1
+
+
+def to_boundary(start: Array, direction: Array, radius: Array) -> Array:
+    """The t ≥ 0 at which start + t·direction has length `radius`."""
+    a, b, c = dot(direction, direction), dot(start, direction), dot(start, start) - radius**2
+    return ratio(jnp.sqrt(jnp.maximum(b * b - a * c, 0)) - b, a)
+
+
+class Krylov(NamedTuple):
+    solution: Array
+    residual: Array
+    direction: Array  # the last one searched: if `cut_short`, it is not convex or leads out of the ball
+    residual_square: Array
+    steps: Array
+    cut_short: Array
+    solved: Array
+
+
+def conjugate_gradients(
+    product: Callable[[Array], Array], target: Array, rtol: Any, max_steps: int, radius: Any = None
+) -> Krylov:
+    """Solve product(x) = target, stopping before non-positive curvature or a step out of the ball."""
+    square = dot(target, target)
+
+    def iterate(k: Krylov) -> Krylov:
+        image = product(k.direction)
+        curvature = dot(k.direction, image)
+        length = k.residual_square / curvature
+        convex = curvature > jnp.finfo(target.dtype).eps * dot(k.direction, k.direction)
+        if radius is not None:
+            convex &= length < to_boundary(k.solution, k.direction, radius)
+        length = jnp.where(convex, length, 0)
+        residual = k.residual - length * image
+        new_square = dot(residual, residual)
+        direction = jnp.where(convex, residual + new_square / k.residual_square * k.direction, k.direction)
+        solution, solved = k.solution + length * k.direction, new_square <= rtol**2 * square
+        return Krylov(solution, residual, direction, new_square, k.steps + 1, ~convex, solved)
+
+    start = Krylov(
+        jnp.zeros_like(target), target, target, square, jnp.int32(0), jnp.bool_(False), square == 0
+    )
+    return lax.while_loop(lambda k: ~k.solved & ~k.cut_short & (k.steps < max_steps), iterate, start)
+
+
+def equilibrate(product: Callable[[Array], Array], scale: Array, seed: Any, rounds: Any) -> Array:
+    """Improve `scale` so that the rows of H / (scale ⊗ scale) have unit length, from products with H alone."""
+    probes = 4
+
+    def improve(turn: Array, scale: Array) -> Array:
+        def add_probe(probe: Array, total: Array) -> Array:
+            signs = jnp.sign(scrambled(scale.size, (seed * 64 + turn) * probes + probe, scale.dtype))
+            return jnp.hypot(total, product(signs / scale) / scale)
+
+        length = lax.fori_loop(0, probes, add_probe, jnp.zeros_like(scale)) / probes**0.5
+        # Probes can cancel by chance, so one round may lower a row's scale only so far below the typical.
+        return scale * jnp.sqrt(jnp.where((length > 1e-7 * (turn > 0)) & jnp.isfinite(length), length, 1))
+
+    return lax.fori_loop(0, rounds, improve, scale)

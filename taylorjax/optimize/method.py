@@ -1,0 +1,49 @@
+"""What the driver asks of a method."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jax import Array
+
+from taylorjax.optimize.problem import Point, Problem
+from taylorjax.optimize.status import RUNNING
+from taylorjax.optimize.stopping import Course
+
+
+class Proposal(NamedTuple):
+    """The next point to try. It must lie in the box."""
+
+    theta: Array
+    nu: Array  # the step size, for the trace
+    signal: Any = np.int32(RUNNING)  # or the method's own reason to stop or to have the point inspected
+    landed: Any = np.False_  # the last step fell by just what a quadratic predicted
+
+
+class Stepper(Protocol):
+    """A method made ready for one problem: a pytree whose numbers are leaves, so new ones do not compile."""
+
+    @property
+    def safeguarded(self) -> bool:
+        """Whether it only goes downhill. The driver may then move it to a lower point that it has found."""
+
+    @property
+    def knows_accuracy(self) -> bool:
+        """Whether it signals convergence itself. If not, the driver watches the gradient."""
+
+    @property
+    def uses_hessian(self) -> bool:
+        """Whether its points hold a dense matrix."""
+
+    def init(self, problem: Problem, theta: Array) -> Any:
+        """The memory that it carries from step to step."""
+
+    def evaluate(self, problem: Problem, memory: Any, point: Point, theta: Array, fresh: Array) -> Point:
+        """The expansion at the proposed theta. `fresh` marks the start, or a point that the driver chose."""
+
+    def review(
+        self, problem: Problem, memory: Any, point: Point, trial: Point, course: Course, fresh: Array
+    ) -> tuple[Array, Any]:
+        """Whether to move to the trial point, and the new memory."""
+
+    def step(self, problem: Problem, memory: Any, point: Point, course: Course) -> tuple[Proposal, Any]:
+        """Minimise the expansion at `point`."""

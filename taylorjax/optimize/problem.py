@@ -1,0 +1,129 @@
+"""The loss as the methods see it: a function of one flat vector, with its derivatives and its box."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from taylorjax.optimize.linalg import dot
+from taylorjax.tracing import Frozen
+
+# The most parameters for which a dense Hessian is formed.
+MAX_DENSE = 5000
+# From this size a Hessian costs so many gradients that it is worth updating instead of recomputing.
+REUSE_FROM = 24
+# Hessian columns are computed this many at a time, which bounds the memory that the loss's arrays take.
+COLUMNS_AT_ONCE = 128
+
+
+class Point(NamedTuple):
+    """The expansion of the loss at theta."""
+
+    theta: Array
+    loss: Array
+    gradient: Array
+    hessian: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A scalar loss or a vector of residuals, and a box. A fixed parameter has lower = upper."""
+
+    function: Frozen
+    lower: Array | None
+    upper: Array | None
+    eps: float = dataclasses.field(metadata={"static": True})  # of the coarsest type in theta and the loss
+
+    @property
+    def least_squares(self) -> bool:
+        return self.function.output.ndim == 1
+
+    def approximates_hessian(self, theta: Array) -> bool:
+        """Whether Newton's method may step with a cheaper matrix than the true Hessian."""
+        return self.least_squares or theta.size >= REUSE_FROM
+
+    def loss(self, theta: Array) -> Array:
+        value = self.function(theta)
+        return jnp.sum(value**2) / 2 if self.least_squares else value
+
+    def push(self, fn: Callable[..., Any], primal: Any, tangent: Any) -> tuple[Any, Any]:
+        """`jax.jvp`, by two reverse passes if the loss has a `custom_vjp`, which forbids forward mode."""
+        if not self.function.program.uses("custom_vjp_call"):
+            return jax.jvp(fn, (primal,), (tangent,))
+        value, pull = jax.vjp(fn, primal)
+        return value, jax.vjp(pull, jax.tree.map(jnp.zeros_like, value))[1]((tangent,))[0]
+
+    def expand(self, theta: Array) -> Point:
+        """The loss and its gradient."""
+        return Point(theta, *jax.value_and_grad(self.loss)(theta))
+
+    def expand_twice(self, theta: Array) -> Point:
+        """The loss, its gradient and its Hessian."""
+        point, hessian = self._columns(self.expand, lambda change: change.gradient, theta)
+        return point._replace(hessian=hessian)
+
+    def jacobian(self, theta: Array) -> tuple[Array, Array]:
+        """The residuals, and their derivatives with one row for each parameter."""
+        return self._columns(self.function, lambda change: change, theta)
+
+    def expand_gauss_newton(self, theta: Array) -> Point:
+        """The loss and its gradient, with JᵀJ for the Hessian."""
+        residuals, rows = self.jacobian(theta)
+        parts = jnp.sum(residuals**2) / 2, dot(rows, residuals), jnp.dot(rows, rows.T, precision="highest")
+        return Point(theta, parts[0], parts[1].astype(theta.dtype), parts[2].astype(theta.dtype))
+
+    def hessian_product(self, theta: Array, free: Array | None) -> Callable[[Array], Array]:
+        """v ↦ Hv among the free parameters; on the others it is the identity."""
+        if self.function.program.uses("custom_vjp_call"):
+            _, pull = jax.vjp(jax.grad(self.loss), theta)
+            product = lambda vector: pull(vector)[0]  # noqa: E731
+        else:
+            _, product = jax.linearize(jax.grad(self.loss), theta)
+        if free is None:
+            return product
+        return lambda vector: jnp.where(free, product(jnp.where(free, vector, 0)), vector)
+
+    def _columns(self, fn: Callable[[Array], Any], pick: Callable[[Any], Array], theta: Array) -> Any:
+        def column(direction: Array) -> tuple[Any, Array]:
+            value, change = self.push(fn, theta, direction)
+            return value, pick(change)
+
+        basis = jnp.eye(theta.size, dtype=theta.dtype)
+        if theta.size <= COLUMNS_AT_ONCE:
+            return jax.vmap(column, out_axes=(None, 0))(basis)
+        return fn(theta), lax.map(lambda direction: column(direction)[1], basis, batch_size=COLUMNS_AT_ONCE)
+
+    def clip(self, theta: Array) -> Array:
+        return theta if self.lower is None else jnp.clip(theta, self.lower, self.upper)
+
+    def free(self, point: Point) -> Array | None:
+        """Which parameters may move: not fixed, and not pressed against a bound. None if there is no box."""
+        if self.lower is None or self.upper is None:
+            return None
+        theta, g = point.theta, point.gradient
+        pressed = ((theta <= self.lower) & (g > 0)) | ((theta >= self.upper) & (g < 0))
+        return ~pressed & (self.lower < self.upper)
+
+    def slope(self, point: Point) -> Array:
+        """The gradient of the free parameters, and zero for the others."""
+        return only(self.free(point), point.gradient)
+
+    def usable(self, point: Point) -> Array:
+        """Whether everything that a step from this point needs is finite."""
+        free = self.free(point)
+        finite = jnp.isfinite(point.theta) & jnp.isfinite(only(free, point.gradient))
+        if point.hessian is not None:
+            finite &= jnp.all(jnp.isfinite(only_block(free, point.hessian)), axis=1)
+        return jnp.isfinite(point.loss) & jnp.all(finite)
+
+
+def only(free: Array | None, vector: Array) -> Array:
+    return vector if free is None else jnp.where(free, vector, 0)
+
+
+def only_block(free: Array | None, matrix: Array) -> Array:
+    return matrix if free is None else jnp.where(free[:, None] & free, matrix, 0)
