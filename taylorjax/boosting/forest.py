@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from taylorjax.boosting import explanation, export, forest_file
 from taylorjax.boosting.kernels import portable_tables
 from taylorjax.boosting.kernels.cpu import tables as cpu_tables
 from taylorjax.boosting.layout import Binning, Trees
@@ -55,13 +58,12 @@ class Forest:
     def predict(self, X: Any, trees: int | None = None) -> Any:
         """The score F of each row, of shape (rows,) or (rows, outputs), from the first `trees` rounds.
 
-        A single row, given as a vector, gets its score without the rows axis. Under `jit` and `vmap`, X is
-        a numeric array, with categories given by their place in `schema`.
+        A single row, given as a vector or a dict, gets its score without the rows axis. Under `jit` and
+        `vmap`, X is a numeric array, with categories given by their place in `schema`.
         """
         rounds = self.rounds if trees is None else whole_number("trees", trees, 0, self.rounds)
-        features = len(self.schema.features)
-        if features > 1 and _is_one_row(X, features):
-            return self.predict([X] if isinstance(X, list | tuple) else X[None], trees)[0]
+        if (table := _table_of_one_row(X, len(self.schema.features))) is not None:
+            return self.predict(table, trees)[0]
         values = matrix_of(read_table(X), self.schema)
         sums = self.sums(values, rounds)
         if self.outputs == 1:
@@ -93,6 +95,29 @@ class Forest:
         scores = self.predict(X, trees)
         return LINKS[self.link](jnp if isinstance(scores, jax.Array) else np, scores)
 
+    def importance(self, kind: str = "gain") -> dict[str, float]:
+        """For each feature, in order: the total "gain" of its splits, or their "count"."""
+        return explanation.importance(self, kind)
+
+    def shap_values(self, X: Any) -> np.ndarray:
+        """Each feature's share of each row's score, then the baseline, so that a row sums to its score.
+
+        The shape is (rows, features + 1), or (rows, features + 1, outputs). Needs the `shap` extra.
+        """
+        if (table := _table_of_one_row(X, len(self.schema.features))) is not None:
+            return self.shap_values(table)[0]
+        table = read_table(np.asarray(X) if isinstance(X, jax.Array) else X)
+        shares = explanation.shap_values(self, matrix_of(table, self.schema))
+        return shares[..., 0] if self.outputs == 1 else shares
+
+    def to_xgboost(self) -> Any:
+        """An `xgboost.Booster` whose margins are this forest's scores. Needs the `xgboost` extra."""
+        return export.to_xgboost(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, which `tj.load` reads without the loss. A failed save leaves the old file whole."""
+        forest_file.write(self, path)
+
     def __repr__(self) -> str:
         losses = "".join(
             f", {name} loss {curve[min(self.rounds, len(curve) - 1)]:.4g}"
@@ -119,7 +144,15 @@ class Forest:
         return start, binning, cpu_tables.plan_walk(trees)
 
 
-def _is_one_row(X: Any, features: int) -> bool:
+def _table_of_one_row(X: Any, features: int) -> Any:
+    """X as a table if it is a single row, and otherwise None."""
+    if isinstance(X, np.ndarray | jax.Array):
+        # With one feature a vector is a column, unless `vmap` has just taken it from a matrix.
+        is_row = X.shape == (features,) and (features > 1 or isinstance(X, jax.core.Tracer))
+        return X[None] if is_row and not X.dtype.names else None
     if isinstance(X, list | tuple):
-        return len(X) == features and np.ndim(X[0]) == 0
-    return isinstance(X, np.ndarray | jax.Array) and X.shape == (features,) and not X.dtype.names
+        return [X] if len(X) == features > 1 and np.ndim(X[0]) == 0 else None
+    is_labelled_row = features > 1 and getattr(X, "ndim", None) == 1 and hasattr(X, "items")  # frame.iloc[0]
+    if is_labelled_row or (isinstance(X, Mapping) and X and np.ndim(next(iter(X.values()))) == 0):
+        return {name: [cell] for name, cell in X.items()}
+    return None
