@@ -28,7 +28,7 @@ _HOMES = {
     "surrogate_search": "optimize.surrogate_search",
     "sweep": "optimize.sweep",
     **dict.fromkeys(
-        "minimize least_squares GradientDescent Newton NewtonCG LBFGS Optax Result Status".split(), "optimize"
+        ["minimize", "least_squares", "GradientDescent", "Newton", "NewtonCG", "LBFGS", "Optax", "Result", "Status"], "optimize"
     ),
 }
 

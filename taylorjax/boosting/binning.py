@@ -16,7 +16,7 @@ MAX_EDGES = MISSING - 1
 EDGE_ROWS = 100_000
 # A feature's categories are sorted afresh in every node if they are this few, or this well observed.
 FEW_CATEGORIES = 16
-ROWS_PER_CATEGORY = 40
+ROWS_PER_CATEGORY = 200
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -157,23 +157,30 @@ def _extremes(values: Any, rows: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _edges_between(below: np.ndarray, above: np.ndarray, exact: bool) -> np.ndarray:
-    """An edge above each `below` and at most `above`: the midpoint, as a float32 wherever that is harmless.
+    """An edge above each `below` and at most `above`, near the midpoint.
 
-    Then a float32 program, such as XGBoost, can hold the same trees.
+    Wherever it is harmless, the edge is the least float64 that rounds to some float32. A program that rounds
+    its input to float32, such as XGBoost, then puts every value in the same bin.
     """
     with np.errstate(over="ignore", invalid="ignore"):
-        middle = (
-            np.clip(below, -np.finfo(float).max, None) / 2 + np.clip(above, None, np.finfo(float).max) / 2
+        middle = np.nan_to_num(below) / 2 + np.nan_to_num(above) / 2
+        middle = np.where(
+            np.isinf(below) | np.isinf(above), middle.clip(-_FLOAT32_MAX / 2, _FLOAT32_MAX / 2), middle
         )
-        middle = np.where(np.isinf(below) | np.isinf(above), middle.clip(-_FLOAT32_MAX, _FLOAT32_MAX), middle)
-        middle = np.where((below < middle) & (middle <= above), middle, above)
-        edges = middle
-        for candidate in (above.astype(np.float32), middle.astype(np.float32)):
-            separates = (below.astype(np.float32) < candidate) & (below < candidate) & (candidate <= above)
-            edges = np.where(separates, candidate, edges)
+        edges = middle = np.where((below < middle) & (middle <= above), middle, above)
+        nearest, upper = _rounding_boundary(np.stack([middle, above]))
         if not exact and len(edges) > 1:
             gaps = np.diff(middle)
             room = np.minimum(np.append(gaps[0], gaps), np.append(gaps, gaps[-1]))
-            rounded = edges.astype(np.float32)
-            edges = np.where(np.abs(rounded - edges) < 0.01 * room, rounded, edges)
+            edges = np.where(np.abs(nearest - middle) < 0.01 * room, nearest, edges)
+        for candidate in (upper, nearest):
+            edges = np.where(
+                (below < candidate) & (candidate <= above) & np.isfinite(candidate), candidate, edges
+            )
     return edges
+
+
+def _rounding_boundary(x: np.ndarray) -> np.ndarray:
+    rounded = x.astype(np.float32)
+    halfway = (rounded.astype(float) + np.nextafter(rounded, np.float32(-np.inf))) / 2
+    return np.where(halfway.astype(np.float32) == rounded, halfway, np.nextafter(halfway, np.inf))

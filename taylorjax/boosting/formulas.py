@@ -87,7 +87,7 @@ def contrast(GL: Any, HL: Any, WL: Any, G: Any, H: Any, W: Any, lam: Any, min_le
     """
     left, both = HL + lam, H + 2 * lam
     cross = GL * both - G * left
-    return jnp.where((WL >= min_leaf) & (W - WL >= min_leaf), cross * cross / (left * (both - left)), 0.0)
+    return jnp.where((min_leaf <= WL) & (min_leaf <= W - WL), cross * cross / (left * (both - left)), 0.0)
 
 
 def gain(best_contrast: Any, G: Any, H: Any, lam: Any) -> Any:

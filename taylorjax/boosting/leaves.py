@@ -133,6 +133,19 @@ def search_values(
     return jnp.where(leaves.rows > 0, value, 0), typical
 
 
+def search_weight(
+    gradient_at: Callable[[Any], Any], leaves: Leaves, reach: Any, rate: Any, l2: Any, wanted: Any
+) -> tuple[Any, Any]:
+    """Like `search_values`, but for the note's single tree weight a_m. Leaves that interact need this."""
+    shape = leaves.value / _typical(jnp.abs(leaves.value), leaves.rows, 1.0)
+    one = jnp.ones(1)
+    whole = Leaves(one * (leaves.gradient @ shape), one, one, -jnp.inf * one, jnp.inf * one)
+    weight, reach = search_values(
+        lambda a: one * (gradient_at(a * shape) @ shape), whole, reach, rate, 0.0, wanted
+    )
+    return weight * shape, reach
+
+
 def _share(chosen: Any, weight: Any) -> Any:
     return jnp.where(chosen, weight, 0).sum(-1) / weight.sum(-1)
 

@@ -31,9 +31,13 @@ class RowObjective:
 
     def evaluate(self, F: Any) -> tuple[Any, Any, Any]:
         """Each row's loss, its gradient, and the diagonal of its Hessian."""
-        (g, loss), times_hessian = jax.linearize(lambda F: _gradient(self, F), F)
         if len(F) == 1:
-            return loss, g, times_hessian(jnp.ones_like(F))[0]
+            first = jax.vmap(
+                jax.value_and_grad(lambda y, F: _apply(self.loss, self.loss, y, F[None], None), 1)
+            )
+            (loss, g), (_, h) = jax.jvp(lambda F: first(self.y, F), (F[0],), (jnp.ones_like(F[0]),))
+            return loss, g[None], h[None]
+        (g, loss), times_hessian = jax.linearize(lambda F: _gradient(self, F), F)
 
         def diagonal(output: Any) -> Any:
             return times_hessian(jnp.broadcast_to(_unit(F, output), F.shape))[0][output]
@@ -70,9 +74,12 @@ class CoupledObjective:
 Objective = RowObjective | CoupledObjective
 
 
-def slope(objective: Objective, F: Any, output: Any, shift: Any) -> Any:
-    """Each row's g for one output, after `shift` is added to that output."""
-    return jax.grad(lambda shift: objective.losses(F + _unit(F, output) * shift).sum())(shift)
+def slope(objective: Objective, F: Any, output: Any, own: Any) -> Any:
+    """Each row's g for one output, when that output's scores are `own`."""
+    others = jnp.arange(len(F))[:, None] != output
+    return jax.grad(
+        lambda own: objective.losses(jnp.where(others, F, own) if len(F) > 1 else own[None]).sum()
+    )(own)
 
 
 def hessian_column(objective: Objective, F: Any, output: Any) -> Any:

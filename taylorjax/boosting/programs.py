@@ -55,7 +55,7 @@ def run_rounds(
     progress: Progress,
     count: Any,
 ) -> Any:
-    specs = jax.tree.map(lambda _: row_spec(plan.kernels.row_axis), bins), _SAME, _SCORES, _SAME, _SAME
+    specs = jax.tree.map(row_spec, plan.kernels.row_axes), _SAME, _SCORES, _SAME, _SAME
     run = _sharded(functools.partial(rounds.run_rounds, plan), mesh, rows, specs, (_SCORES, _SAME, _SAME))
     return run(rows, bins, settings, scores, progress, count)
 

@@ -8,7 +8,7 @@ from jax import lax
 
 from taylorjax.boosting import formulas
 from taylorjax.boosting.layout import Coding, Columns, Rules, Totals, Trees
-from taylorjax.boosting.leaves import check_values, search_values
+from taylorjax.boosting.leaves import check_values, search_values, search_weight
 from taylorjax.boosting.objective import Objective, RowObjective, slope
 from taylorjax.boosting.options import most_rounds
 from taylorjax.boosting.tree import Leaves, Plan, grow, newton_leaves
@@ -172,28 +172,24 @@ def _round(
     else:
         store, proposal = lax.scan(propose, store, jnp.arange(outputs))
 
-    def moved(value: Any) -> Any:
-        return scores.F + jnp.take_along_axis(
-            value, proposal.leaf.astype(jnp.int32), 1, mode="promise_in_bounds"
-        )
-
     def attempt(value: Any) -> tuple[Any, Any]:
-        loss, g, h = rows.objective.evaluate(moved(value))
+        F = plan.kernels.add_leaves(scores.F, value, proposal.leaf)
+        loss, g, h = rows.objective.evaluate(F)
         steepness = progress.totals.slope
         size = jnp.stack([steepness, jnp.full(outputs, (steepness * jnp.abs(value).max(1)).sum())], axis=1)
         sums = plan.kernels.leaf_sums(proposal.leaf, g, loss, scores.loss, sample, nodes, size)
-        return (loss, g, h), plan.across_devices(sums)
+        return Scores(F, loss, g, h), plan.across_devices(sums)
 
     checked = check_values(
         attempt,
         proposal.leaves,
         proposal.trees.value,
-        scores[1:],
+        scores,
         settings.rate,
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
         by_leaf=isinstance(rows.objective, RowObjective) and not plan.constrained,
     )
-    scores = Scores(moved(checked.value), *checked.evaluation)
+    scores = checked.evaluation
     damped = needs_damping(progress, settings)
     progress = Progress(
         round=progress.round + 1,
@@ -260,13 +256,19 @@ def _propose(
     if plan.damps:
 
         def gradient_at(value: Any) -> Any:
-            g = slope(rows.objective, scores.F, output, value.at[leaf].get(mode="promise_in_bounds"))
+            g = slope(
+                rows.objective,
+                scores.F,
+                output,
+                plan.kernels.add_leaves(scores.F[output][None], value[None], leaf[None])[0],
+            )
             sums = plan.kernels.leaf_sums(
                 leaf[None], g[None], g, g, sample, len(value), jnp.full((1, 2), steepness)
             )
             return plan.across_devices(sums[0, :, 0])
 
-        found, reach = search_values(gradient_at, leaves, reach, settings.rate, settings.l2, damped)
+        search = search_values if isinstance(rows.objective, RowObjective) else search_weight
+        found, reach = search(gradient_at, leaves, reach, settings.rate, settings.l2, damped)
         value = jnp.where(damped, found, value)
     # The gain of a damped tree is in the units of its stand-in curvature; its real steps convert that.
     gain = tree.gain * (coding.h_scale / coding.g_scale) / coding.g_scale
@@ -282,8 +284,7 @@ def _propose(
 def _blurred(plan: Plan, rows: Rows, scores: Scores, sample: Any, output: Any, width: Any) -> Any:
     def blurred() -> tuple[Any, Any]:
         g = scores.g[output]
-        mean = sum(slope(rows.objective, scores.F, output, jnp.full_like(g, s)) for s in (-width, width)) / 2
-
+        mean = sum(slope(rows.objective, scores.F, output, scores.F[output] + s) for s in (-width, width)) / 2
         g = jnp.where(jnp.isfinite(mean), mean, g)
         return g, plan.totals(g, g[None], g[None], rows.weight, sample).slope[0]
 

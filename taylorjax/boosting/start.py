@@ -113,11 +113,11 @@ def _line_search(at: Callable[[np.ndarray], _Point], origin: _Point, step: np.nd
     best, low, high, trial, stride = origin, 0.0, np.inf, 1.0, 2.0
     while first_slope < 0 and high > low * (1 + 1e-13) and high > 1e-30:
         F = origin.F + trial * step
-        if not np.abs(F).max() < 1e300:
-            raise ValueError("the loss keeps falling as F grows, so it has no minimum; check its sign")
         if high < np.inf and np.array_equal(F, best.F):
             break
         point = at(F)
+        if point.totals.loss[0] == -np.inf or not np.abs(F).max() < 1e300:
+            raise ValueError("the loss falls without limit as F moves, so it has no minimum; check its sign")
         slope = point.totals.gradient @ step
         no_worse = point.loss <= origin.loss + 1e-12 * abs(origin.loss)
         if no_worse and abs(slope) <= -0.1 * first_slope:

@@ -85,7 +85,8 @@ def choose_kernels(job: Job) -> Kernels:
     cluster = job.cluster
     if cluster.devices[0].platform != "cpu":
         return PortableKernels()
-    return CpuKernels(max(1, thread_count() // cluster.local_devices), unrolled=cluster.mesh is not None)
+    threads = min(cluster.exchange(thread_count())) // cluster.local_devices
+    return CpuKernels(max(1, threads), unrolled=cluster.mesh is not None)
 
 
 def begin(job: Job, train: Part, held: Part | None) -> Run:
@@ -103,9 +104,7 @@ def begin(job: Job, train: Part, held: Part | None) -> Run:
         return local_rows(scores.g)[:, : len(train.rows)]
 
     columns, binned = bin_parts(parts, job.schema, gradient, capacity, cluster)
-    bins = jax.tree.map(
-        lambda array: cluster.by_rows(array, plan.kernels.row_axis), plan.kernels.arrange(binned)
-    )
+    bins = jax.tree.map(cluster.by_rows, plan.kernels.arrange(binned), plan.kernels.row_axes)
     weights = cluster.total(np.array([part.take(part.weight).sum() if part else 0 for part in (train, held)]))
     reach = typical_step(totals)
     progress = Progress(np.int64(0), totals, reach, 1e-9 * reach, np.zeros(job.outputs, np.int64))

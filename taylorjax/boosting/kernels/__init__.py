@@ -13,7 +13,7 @@ class Kernels(Protocol):
         """Whether levels must be Python integers, because shapes depend on them."""
 
     @property
-    def row_axis(self) -> int:
+    def row_axes(self) -> Any:
         """The axis of rows in each array of `bins`."""
 
     def arrange(self, columns: Any) -> Any:
@@ -50,3 +50,6 @@ class Kernels(Protocol):
 
     def leaves(self, rows: Any, bins: Any, tree: Growth, depth: int) -> Any:
         """The node that each row ends in."""
+
+    def add_leaves(self, F: Any, value: Any, leaf: Any) -> Any:
+        """`F + value[leaf]` for each output."""

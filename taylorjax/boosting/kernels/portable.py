@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from taylorjax.boosting import formulas
 from taylorjax.boosting.layout import BINS, MISSING, NO_SPLIT, Coding, Columns, Growth, Rules
@@ -26,7 +25,7 @@ class PortableKernels:
     """See `kernels.Kernels`. Here `bins` is one (rows, columns) array."""
 
     unrolled: bool = True
-    row_axis: int = 0
+    row_axes: int = 0
 
     def arrange(self, columns: Any) -> Any:
         return jnp.transpose(columns)
@@ -85,6 +84,9 @@ class PortableKernels:
 
     def leaves(self, rows: Rows, bins: Any, tree: Growth, depth: int) -> Any:
         return descend(rows.node, bins, tree, depth - 1)
+
+    def add_leaves(self, F: Any, value: Any, leaf: Any) -> Any:
+        return F + jnp.take_along_axis(value, leaf.astype(jnp.int32), 1, mode="promise_in_bounds")
 
 
 def descend(node: Any, bins: Any, tree: Any, level: int) -> Any:

@@ -21,7 +21,7 @@ class CpuKernels:
 
     threads: int
     unrolled: bool = False
-    row_axis: int = 1
+    row_axes: Bins = Bins(columns=1, words=0)  # noqa: RUF009
 
     @property
     def tasks(self) -> int:
@@ -69,8 +69,12 @@ class CpuKernels:
         self, store: Any, rows: Rows, bins: Bins, columns: Columns, tree: Growth, rules: Rules, level: Any
     ) -> Any:
         reads = bins.words, rows, columns.bin_count, tree, rules, jnp.int64(level)
-        spill = Fresh((self.tasks, histograms.GROUP, BINS, 2), jnp.int64)
-        return self._call(histograms.histograms, (self.tasks, self.threads), reads, (store, spill))[0]
+        tasks, width = (
+            min(self.tasks, 2 * self.threads),
+            min(store.shape[1], histograms.LINE * histograms.GROUP),
+        )
+        spill = histograms.Spill(Fresh((tasks, width, BINS, 2), jnp.int64), Fresh((tasks, 2), jnp.int64))
+        return self._call(histograms.histograms, (tasks, self.threads), reads, (store, spill))[0]
 
     def split(
         self, store: Any, columns: Columns, tree: Growth, rules: Rules, level: Any
@@ -85,3 +89,8 @@ class CpuKernels:
         return self._call(row_kernels.leaves, (self.tasks,), reads, (Fresh((len(rows.coded),), jnp.uint16),))[
             0
         ]
+
+    def add_leaves(self, F: Any, value: Any, leaf: Any) -> Any:
+        return self._call(
+            row_kernels.add_leaves, (self.tasks,), (F, value, leaf), (Fresh(F.shape, F.dtype),)
+        )[0]

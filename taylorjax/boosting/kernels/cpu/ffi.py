@@ -6,11 +6,14 @@ cores, and that any number of fits can run at once.
 """
 
 import functools
+import hashlib
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
@@ -32,10 +35,20 @@ METADATA_QUERY = 1
 API_VERSION = 1 << 32  # 0.1, as two 32-bit halves
 
 # Words of the plan, which is each call's first input. The stages' task counts follow, as running totals.
-_ENTRY, _HELPER, _THREADS, _STAGES, _ENDS = range(5)
+_KEY, _THREADS, _STAGES, _ENDS = range(4)
 # Words of a job, which threads share. It lives on the heap, because a helper may wake after the call is over.
-_NEXT, _DONE, _TOTAL, _OWNERS, _FRAME, _PLAN, _REQUEST = range(7)
+_NEXT, _DONE, _TOTAL, _OWNERS, _FRAME, _PLAN, _ENTRY, _REQUEST = range(8)
 _REQUEST_WORDS = 5
+
+# Pairs of a key and a function's address. Programs name kernels by key, because XLA's collectives hang unless
+# every process compiles the very same program, and addresses differ.
+_directory = np.zeros((1024, 2), np.int64)
+_loading = threading.Lock()  # XLA refuses a second handler, which two first fits at once would register
+_free_places = itertools.count()
+_HELPER_KEY = 1
+_DIRECTORY_SYMBOL = "taylorjax_directory"
+llvmlite.binding.add_symbol(_DIRECTORY_SYMBOL, _directory.ctypes.data)
+_loaded: list[Any] = []  # the directory and XLA keep only addresses
 
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
@@ -51,8 +64,10 @@ def call(kernel: Any, stages: Sequence[int], threads: int, reads: Any, writes: A
     """
     inputs, (outputs, structure) = jax.tree.leaves(reads), jax.tree.flatten(writes)
     examples = jax.tree.map(lambda x: np.zeros((1,) * x.ndim, x.dtype)[()], (*reads, *writes))
-    entry = _entry_point(kernel, numba.typeof(examples), len(inputs))
-    plan = np.array([entry.address, _helper().address, threads, len(stages), *itertools.accumulate(stages)])
+    with _loading:
+        _register_handler()
+        key = _entry_point(kernel, numba.typeof(examples), len(inputs))
+    plan = np.array([key, threads, len(stages), *itertools.accumulate(stages)])
     updated = [index for index, leaf in enumerate(outputs) if not isinstance(leaf, jax.ShapeDtypeStruct)]
     results = jax.ffi.ffi_call(
         TARGET,
@@ -60,6 +75,22 @@ def call(kernel: Any, stages: Sequence[int], threads: int, reads: Any, writes: A
         input_output_aliases={1 + len(inputs) + place: index for place, index in enumerate(updated)},
     )(plan, *inputs, *(outputs[index] for index in updated))
     return structure.unflatten(results)
+
+
+@intrinsic
+def _directory_address(context: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(context.get_c_value(builder, WORD, _DIRECTORY_SYMBOL), WORD)
+
+    return types.int64(), generate
+
+
+@inner
+def _look_up(key: int) -> int:
+    place = 0
+    while peek(_directory_address(), place) != key:
+        place += 2
+    return peek(_directory_address(), place + 1)
 
 
 @inner
@@ -75,7 +106,7 @@ def _work(job: int) -> None:
         while peek(job, _DONE) < first:
             pass
         tasks = peek(plan, _ENDS + stage) - first
-        call_address(peek(plan, _ENTRY), (peek(job, _FRAME), stage, task - first, tasks))
+        call_address(peek(job, _ENTRY), (peek(job, _FRAME), stage, task - first, tasks))
         fetch_add(job, _DONE, 1)
 
 
@@ -100,8 +131,8 @@ def _handle(frame: int) -> int:
     total = peek(plan, _ENDS + peek(plan, _STAGES) - 1)
     threads = min(peek(plan, _THREADS), total)
     job = _malloc(8 * (_REQUEST + _REQUEST_WORDS))
-    request = (8 * _REQUEST_WORDS, 0, peek(frame, FRAME_CONTEXT), peek(plan, _HELPER), job)
-    for index, word in enumerate((0, 0, total, threads, frame, plan) + request):  # noqa: RUF005
+    request = (8 * _REQUEST_WORDS, 0, peek(frame, FRAME_CONTEXT), _look_up(_HELPER_KEY), job)
+    for index, word in enumerate((0, 0, total, threads, frame, plan, _look_up(peek(plan, _KEY))) + request):  # noqa: RUF005
         poke(job, index, word)
     for _ in range(threads - 1):
         if call_address(peek(peek(frame, FRAME_API), API_SCHEDULE), (job + 8 * _REQUEST,)) != 0:
@@ -123,17 +154,24 @@ def _c_function(words: int) -> Callable[..., Any]:
     return functools.partial(numba.cfunc, types.int64(*[types.int64] * words))
 
 
+def _publish(key: int, function: Any) -> int:
+    _loaded.append(function)
+    _directory[next(_free_places)] = key, function.address
+    return key
+
+
 @functools.cache
-def _helper() -> Any:
-    """The function that XLA's threads run. Making it also registers the one handler of all kernels."""
-    helper, handler = cached(_c_function(1), _help), cached(_c_function(1), _handle)
-    helper.handler = handler  # XLA keeps only the address
+def _register_handler() -> None:
+    _publish(_HELPER_KEY, cached(_c_function(1), _help))
+    handler = cached(_c_function(1), _handle)
+    _loaded.append(handler)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
-    return helper
 
 
 @functools.cache
-def _entry_point(kernel: Any, signature: Any, inputs: int) -> Any:
+def _entry_point(kernel: Any, signature: Any, inputs: int) -> int:
+    """Compile `kernel` for these argument types, and return its key."""
+
     @intrinsic
     def arguments(context: Any, frame: Any) -> Any:
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -146,7 +184,8 @@ def _entry_point(kernel: Any, signature: Any, inputs: int) -> Any:
         return signature(types.int64), generate
 
     variant = f"{kernel.__module__}.{kernel.__name__} {signature}"
-    return cached(_c_function(4), _enter, variant, _kernel=kernel, _arguments=arguments)
+    key = int.from_bytes(hashlib.sha256(variant.encode()).digest()[:7])
+    return _publish(key, cached(_c_function(4), _enter, variant, _kernel=kernel, _arguments=arguments))
 
 
 def _view(context: Any, builder: Any, frame: Any, kind: Any, places: Any) -> Any:

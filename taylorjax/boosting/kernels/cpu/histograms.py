@@ -4,26 +4,42 @@ A stored histogram holds running sums over a column's bins, and the missing bin'
 the search for a cut can then work on many bins at once.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from taylorjax.boosting import formulas
 from taylorjax.boosting.kernels.cpu.compiling import inlined, inner
-from taylorjax.boosting.kernels.cpu.intrinsics import add_word, prefetch
+from taylorjax.boosting.kernels.cpu.intrinsics import add_word, prefetch, running_pairs
 from taylorjax.boosting.kernels.cpu.rows import SAMPLED, Rows
 from taylorjax.boosting.layout import BINS, MISSING, NO_SPLIT, Growth, Rules
 
 U = np.uint64
 GROUP = 8  # columns in a word; their table fills the first-level cache
-LOOK_AHEAD = 16
+LINE = 8  # words in a cache line, which one pass over a node's rows takes together
+BATCH = 4096  # rows gathered before they are counted, so that counting reads consecutive memory
+LOOK_AHEAD = 24
+NODE_COST = 200  # clearing and storing a histogram costs as much as counting this many rows
+
+
+class Spill(NamedTuple):
+    """Where a task that starts in the middle of a node's rows leaves its share."""
+
+    histogram: Any  # (tasks, LINE * GROUP columns at most, BINS, 2)
+    place: Any  # (tasks, 2): the node, or -1, and the first column
+
+
+class _Scratch(NamedTuple):
+    words: Any
+    coded: Any
+    tables: Any
 
 
 @inlined
 def may_split(node: int, level: int, tree: Growth, rules: Rules) -> bool:
     """Whether the level above made or split this node, and it is heavy enough for two leaves."""
     W = formulas.decode(tree.sums[node, 0], tree.sums[node, 1], rules.weight_bits)[2]
-    return (level == 0 or tree.column[node | ((1 << level) >> 1)] != NO_SPLIT) and W >= 2 * rules.min_leaf
+    return (level == 0 or tree.column[node | ((1 << level) >> 1)] != NO_SPLIT) and 2 * rules.min_leaf <= W
 
 
 @inner
@@ -38,60 +54,133 @@ def histograms(
     rules: Rules,
     level: int,
     store: Any,
-    spill: Any,
+    spill: Spill,
 ) -> None:
-    """Stage 0 counts, and stage 1 adds up the parts of nodes that several tasks shared."""
-    first, blocks = (1 << level) >> 1, len(rows.order)
-    units = max(first, 1) * len(words)
-    parts = max(1, min(len(spill) // units, blocks))
-    if stage == 1 and parts == 1:
+    """In stage 0 each task counts an equal stretch of all the work. Stage 1 adds up what tasks shared."""
+    if stage == 1:
+        for other in range(len(spill.place)):
+            node, first = spill.place[other, 0], spill.place[other, 1]
+            if node >= 0:
+                for k in range(task, min(LINE * GROUP, len(bin_count) - first), tasks):
+                    add_histogram(store[node, first + k], spill.histogram[other, k], bin_count[first + k], 1)
         return
-    table = np.empty((GROUP, BINS, 2), np.int64)
-    for job in range(task, units * parts if stage == 0 else units, tasks):
-        part, unit = divmod(job, units)
-        parent, group = divmod(unit, len(words))
-        if not may_split(parent, level, tree, rules):  # the heavier of the pair
-            continue
-        span = slice(group * GROUP, (group + 1) * GROUP)
-        counts, out = bin_count[span], store[first + parent][span]
-        if stage == 0:
-            for k in range(len(counts)):
-                table[k].reshape(-1)[: 2 * counts[k]] = 0
-                table[k, MISSING, 0] = table[k, MISSING, 1] = 0
-            for block in range(blocks * part // parts, blocks * (part + 1) // parts):
-                _count(table, len(counts), words[group], rows, block, first + parent)
-            _accumulate(table, counts, spill[job] if part else out)
-        else:
-            for other in range(1, parts):
-                for k in range(len(counts)):
-                    add_histogram(out[k], spill[other * units + unit, k], counts[k], 1)
+    first, lines = (1 << level) >> 1, (words.shape[1] + LINE - 1) // LINE
+    costs, total = np.zeros(max(first, 1), np.int64), 0
+    for parent in range(len(costs)):
+        if may_split(parent, level, tree, rules):  # the heavier of the pair
+            costs[parent] = NODE_COST
+            for spans in rows.spans:
+                costs[parent] += spans[SAMPLED, first + parent, 1] - spans[SAMPLED, first + parent, 0]
+            total += lines * costs[parent]
+    groups = min(LINE, words.shape[1])
+    room = np.empty(groups * GROUP * BINS * 2 + 8, np.int64)
+    tables = room[8 - np.int64(room.ctypes.data % U(64)) // 8 :][: len(room) - 8].reshape(
+        groups, GROUP, BINS, 2
+    )
+    scratch = _Scratch(np.empty((groups, BATCH + 8), np.uint64), np.empty((BATCH, 2), np.int64), tables)
+    begin, end = total * task // tasks, total * (task + 1) // tasks
+    spill.place[task, 0] = -1
+    for line in range(lines):
+        span = slice(line * LINE * GROUP, (line + 1) * LINE * GROUP)
+        for parent in range(len(costs)):
+            if max(begin, 0) < min(end, costs[parent]):
+                node, skip, stop = (
+                    first + parent,
+                    max(begin - NODE_COST, 0),
+                    min(end, costs[parent]) - NODE_COST,
+                )
+                if begin > 0:
+                    spill.place[task, 0], spill.place[task, 1] = node, span.start
+                out = spill.histogram[task] if begin > 0 else store[node][span]
+                _count_node(words, line * LINE, rows, node, skip, stop, bin_count[span], scratch, out)
+            begin, end = begin - costs[parent], end - costs[parent]
+
+
+@inner
+def _count_node(
+    words: Any,
+    word: int,
+    rows: Rows,
+    node: int,
+    skip: int,
+    stop: int,
+    counts: Any,
+    scratch: _Scratch,
+    out: Any,
+) -> None:
+    """The histogram of the node's rows from `skip` to `stop`, in the columns that start at `word`."""
+    groups, filled, fresh = (len(counts) + GROUP - 1) // GROUP, 0, True
+    for block in range(len(rows.order)):
+        begin, end = rows.spans[block, SAMPLED, node, 0], rows.spans[block, SAMPLED, node, 1]
+        position, last, offset = begin + max(skip, 0), min(begin + stop, end), block * rows.order.shape[1]
+        skip, stop = skip - (end - begin), stop - (end - begin)
+        while position < last:
+            if filled == BATCH:
+                for group in range(groups):
+                    _count_batch(
+                        scratch.tables[group],
+                        fresh,
+                        counts[group * GROUP :][:GROUP],
+                        scratch.words[group],
+                        scratch.coded,
+                        filled,
+                    )
+                filled, fresh = 0, False
+            order = rows.order[block][position : min(last, position + BATCH - filled)]
+            _gather(
+                words[offset:], word, groups, rows.coded[offset:], order, scratch.words, scratch.coded, filled
+            )
+            position, filled = position + len(order), filled + len(order)
+    for group in range(groups):
+        # A small node needs only one table, which then stays in the first-level cache.
+        table, own = scratch.tables[0 if fresh else group], counts[group * GROUP :][:GROUP]
+        _count_batch(table, fresh, own, scratch.words[group], scratch.coded, filled)
+        _accumulate(table, own, out[group * GROUP :])
 
 
 @inlined
-def _count(table: Any, width: int, words: Any, rows: Rows, block: int, node: int) -> None:
-    offset = block * rows.order.shape[1]
-    order, values, coded = rows.order[block], words[offset:], rows.coded[offset:]
-    begin, end = rows.spans[block, SAMPLED, node, 0], rows.spans[block, SAMPLED, node, 1]
-    if node == 0 and width == GROUP:
-        for position in range(U(begin), U(end)):
-            i = order[position]
-            add_word(table, values[i], coded, i, GROUP)
-        return
-    for position in range(U(begin), U(end)):
-        ahead = U(order[min(position + U(LOOK_AHEAD), U(end - 1))])
-        prefetch(values, ahead)
+def _gather(
+    words: Any, word: int, groups: int, coded: Any, order: Any, to_words: Any, to_coded: Any, at: int
+) -> None:
+    for position in range(-min(LOOK_AHEAD, len(order)), len(order)):
+        ahead = U(order[U(min(position + LOOK_AHEAD, len(order) - 1))])
+        prefetch(words, ahead * U(words.shape[1]) + U(word))
+        prefetch(words, ahead * U(words.shape[1]) + U(word + groups - 1))
         prefetch(coded, U(2) * ahead)
-        i = order[position]
-        add_word(table, values[i], coded, i, width)
+        if position >= 0:
+            i, place = order[U(position)], U(at + position)
+            to_coded[place, 0], to_coded[place, 1] = coded[i, 0], coded[i, 1]
+            for group in range(LINE):
+                if group < groups:
+                    to_words[group, place] = words[i, U(word + group)]
+
+
+@inner
+def _count_batch(table: Any, fresh: bool, counts: Any, words: Any, coded: Any, size: int) -> None:
+    if fresh:
+        for k in range(len(counts)):
+            for b in range(U(counts[k])):
+                table[k, b, 0] = table[k, b, 1] = 0
+            table[k, MISSING, 0] = table[k, MISSING, 1] = 0
+    if len(counts) == GROUP:
+        _count_rows(table, words, coded, size, GROUP)
+    else:
+        _count_rows(table, words, coded, size, len(counts))
+
+
+@inlined
+def _count_rows(table: Any, words: Any, coded: Any, size: int, width: int) -> None:
+    word = words[0]
+    for i in range(U(size)):
+        following = words[i + U(1)]  # loaded before the stores, so that it need not wait for them
+        add_word(table, word, coded, i, width)
+        word = following
 
 
 @inlined
 def _accumulate(table: Any, counts: Any, out: Any) -> None:
     for k in range(len(counts)):
-        first = second = 0
-        for b in range(U(counts[k])):
-            first, second = first + table[k, b, 0], second + table[k, b, 1]
-            out[k, b, 0], out[k, b, 1] = first, second
+        running_pairs(out[k], table[k], counts[k])
         out[k, MISSING, 0], out[k, MISSING, 1] = table[k, MISSING, 0], table[k, MISSING, 1]
 
 

@@ -81,6 +81,22 @@ def add_word(context: Any, table: Any, word: Any, source: Any, row: Any, width: 
 
 
 @intrinsic
+def running_pairs(context: Any, target: Any, source: Any, count: Any) -> Any:
+    """The running sums of the first `count` pairs of a contiguous (n, 2) int64 array, a pair at a time."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total = cgutils.alloca_once_value(builder, _PAIR([0, 0]))
+        with cgutils.for_range(builder, args[2]) as loop:
+            pair = builder.load(_element(context, builder, source, args[1], loop.index, _PAIR), align=8)
+            builder.store(builder.add(builder.load(total), pair), total)
+            builder.store(
+                builder.load(total), _element(context, builder, target, args[0], loop.index, _PAIR), align=8
+            )
+
+    return types.void(target, source, types.int64), generate
+
+
+@intrinsic
 def prefetch(context: Any, array: Any, index: Any) -> Any:
     """Start loading the cache line of a contiguous array's `index`-th word. Any index is safe."""
 
@@ -92,3 +108,23 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
         builder.call(function, [pointer, small(0), small(3), small(1)])
 
     return types.void(array, types.uint64), generate
+
+
+@intrinsic
+def copy_shuffled(
+    context: Any, target: Any, at: Any, source: Any, start: Any, shuffles: Any, which: Any
+) -> Any:
+    """Copy eight uint16 from `source[start:]` to `target[at:]`, their bytes in the order `shuffles[which]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, short = ir.VectorType(ir.IntType(8), 16), ir.IntType(16)
+        to = builder.bitcast(_element(context, builder, target, *args[:2], short), vector.as_pointer())
+        at = builder.bitcast(_element(context, builder, source, *args[2:4], short), vector.as_pointer())
+        order = builder.load(_element(context, builder, shuffles, *args[4:], vector), align=1)
+        given = result = builder.load(at, align=1)
+        for byte in map(WORD, range(16)):  # LLVM knows this pattern as one shuffle instruction
+            taken = builder.extract_element(given, builder.extract_element(order, byte))
+            result = builder.insert_element(result, taken, byte)
+        builder.store(result, to, align=1)
+
+    return types.void(target, types.uint64, source, types.uint64, shuffles, types.uint64), generate

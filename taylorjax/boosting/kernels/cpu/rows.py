@@ -10,17 +10,23 @@ import numpy as np
 
 from taylorjax.boosting import formulas
 from taylorjax.boosting.kernels.cpu.compiling import inlined, inner
+from taylorjax.boosting.kernels.cpu.intrinsics import copy_shuffled
 from taylorjax.boosting.layout import BINS, NO_SPLIT, Coding
 
 U = np.uint64
 SAMPLED, LEFT_OUT = 0, 1
+
+# For each set of eight rows, as bits: how many are chosen, and the byte shuffle that brings those first.
+_CHOSEN = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_COUNTS = _CHOSEN.sum(1, dtype=np.uint8)
+_SHUFFLES = (2 * np.argsort(1 - _CHOSEN, axis=1, stable=True)[..., None] + [0, 1]).astype(np.uint8)
 
 
 class Bins(NamedTuple):
     """The binned table twice, since each layout is several times faster at its own job."""
 
     columns: Any  # (columns, rows) bytes, for partitioning
-    words: Any  # (groups, rows) uint64 of eight columns each, for histograms
+    words: Any  # (rows, groups) uint64 of eight columns each, for histograms
 
 
 class Rows(NamedTuple):
@@ -94,7 +100,7 @@ def partition(
     if level == 0:
         return
     count, size = 1 << (level - 1), order.shape[1]
-    table, spare = _unpacked(moves, level - 1), np.empty(size, np.uint16)
+    table, spare = _unpacked(moves, level - 1), np.empty(size + 8, np.uint16)
     for block in range(task, len(order), tasks):
         for node in range(count):
             if column[count + node] == NO_SPLIT:
@@ -111,14 +117,20 @@ def partition(
 @inlined
 def _sift(order: Any, values: Any, moves: Any, spare: Any) -> int:
     """Put the rows that move last, keeping both parts in order, without a branch. Return how many stay."""
-    stay = moved = U(0)
-    for position in range(len(order)):
-        i = order[position]
-        step = U(moves[values[i]])
-        order[stay] = spare[moved] = i
-        stay, moved = stay + U(1) - step, moved + step
+    whole, moved = U(len(order) & ~7), U(0)
+    for position in range(U(0), whole, U(8)):
+        chosen = U(0)
+        for k in range(8):
+            chosen += U(moves[values[order[position + U(k)]]]) << U(k)
+        copy_shuffled(spare, moved, order, position, _SHUFFLES, chosen)
+        copy_shuffled(order, position - moved, order, position, _SHUFFLES, U(255) - chosen)
+        moved += U(_COUNTS[chosen])
+    for position in range(whole, U(len(order))):
+        order[position - moved] = spare[moved] = i = order[position]
+        moved += U(moves[values[i]])
+    stay = U(len(order)) - moved
     for position in range(moved):
-        order[stay + U(position)] = spare[position]
+        order[stay + position] = spare[position]
     return np.int64(stay)
 
 
@@ -145,3 +157,12 @@ def leaves(
                 for position in range(U(spans[block, side, node, 0]), U(spans[block, side, node, 1])):
                     i = positions[position]
                     out[i] = node + (moved[values[i]] << level)
+
+
+@inner
+def add_leaves(stage: int, task: int, tasks: int, F: Any, value: Any, leaf: Any, out: Any) -> None:
+    first, last = F.shape[1] * task // tasks, F.shape[1] * (task + 1) // tasks
+    for output in range(len(F)):
+        old, new, values, nodes = F[output], out[output], value[output], leaf[output]
+        for i in range(U(first), U(last)):
+            new[i] = old[i] + values[nodes[i]]

@@ -88,7 +88,7 @@ def bin_rows(values: np.ndarray, rows: np.ndarray, binning: Binning, columns: np
 
 def as_words(columns: np.ndarray) -> np.ndarray:
     """The same bins, eight columns to a word."""
-    words = aligned_zeros((-(-len(columns) // GROUP), columns.shape[1]), np.uint64)
+    words = aligned_zeros((columns.shape[1], -(-len(columns) // GROUP)), np.uint64)
     in_threads(lambda part: _pack(columns, words, part.start, part.stop), columns.shape[1], len(columns) / 4)
     return words
 
@@ -177,12 +177,17 @@ def _bin_rows(
 
 @threadable
 def _pack(columns: Any, words: Any, start: int, stop: int) -> None:
-    for first in range(start, stop, 4 * BLOCK):
-        rows = slice(first, min(first + 4 * BLOCK, stop))
-        for c in range(len(columns)):
-            source, target, shift = columns[c][rows], words[c // GROUP][rows], U(8 * (c % GROUP))
-            for i in range(len(source)):
-                target[i] |= U(source[i]) << shift
+    packed = np.empty(BLOCK // 2, np.uint64)
+    for first in range(start, stop, len(packed)):
+        rows = slice(first, min(first + len(packed), stop))
+        for group in range(words.shape[1]):
+            packed[:] = 0
+            for k in range(min(GROUP, len(columns) - group * GROUP)):
+                source = columns[group * GROUP + k][rows]
+                for i in range(len(source)):
+                    packed[i] |= U(source[i]) << U(8 * k)
+            for i in range(rows.stop - first):
+                words[first + i, group] = packed[i]
 
 
 @inlined
