@@ -180,11 +180,11 @@ def _category_names(features: Sequence[Feature]) -> dict[str, Any]:
 
 
 def _check_thresholds(nodes: Nodes, forest: "Forest") -> None:
-    """`float32(x) < t` makes the same test if the threshold is a float32, or is where rounding reaches one."""
+    """`float32(x) < t` makes the same test only if the threshold is the least number that rounds to t."""
     with np.errstate(over="ignore"):
         rounded = nodes.threshold.astype(np.float32)
         just_below = np.nextafter(nodes.threshold, -np.inf).astype(np.float32)
-    for node in np.flatnonzero((rounded != nodes.threshold) & (just_below == rounded))[:1]:
+    for node in np.flatnonzero((just_below == rounded) & (nodes.threshold > -np.inf))[:1]:
         name = forest.feature_names[forest.binning.feature[nodes.column[node]]]
         raise ValueError(
             f"XGBoost cannot hold this forest: it reads {name!r} in float32, where the values on the two sides "

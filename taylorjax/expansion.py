@@ -1,0 +1,118 @@
+"""The Taylor model of a loss: l(θ + ε) ≈ Σ_j l⁽ʲ⁾(θ) εʲ / j!."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from taylorjax.optimize.api import _one_number
+from taylorjax.optimize.checks import check_count, is_traced
+from taylorjax.optimize.inputs import Layout, freeze_with_args, read_theta
+from taylorjax.series import along_line
+from taylorjax.tracing import Frozen
+
+MAX_ORDER = 32  # 34! is the largest factorial in float32
+MAX_TENSOR_ENTRIES = 2**26
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Expansion:
+    """A loss's Taylor polynomial around a point. Call it with a step epsilon. It is a pytree."""
+
+    _loss: Frozen
+    _point: Any
+    order: int = dataclasses.field(metadata={"static": True})
+    _layout: Layout = dataclasses.field(metadata={"static": True})
+
+    @property
+    def theta(self) -> Any:
+        return self._layout.unflatten(self._point)
+
+    @property
+    def derivatives(self) -> tuple[Any, ...]:
+        """(l, l', l'', ...) at theta. For a pytree, derivative j nests it j deep, as `jax.hessian` does."""
+        if self._layout.is_scalar:
+            return self.along(1.0)
+        if self._layout.size**self.order > MAX_TENSOR_ENTRIES:
+            raise ValueError(
+                f"The derivative of order {self.order} in {self._layout.size:,} parameters has "
+                f"{self._layout.size**self.order:.3g} entries; the limit is {MAX_TENSOR_ENTRIES:,}. "
+                "model(epsilon) and model.along(direction) need no tensor."
+            )
+        return tuple(
+            _nested(tensor, self._layout) for tensor in _tensors(self._loss, self._point, self.order)
+        )
+
+    def along(self, direction: Any) -> tuple[Any, ...]:
+        """The derivatives of t ↦ l(θ + t · direction) at t = 0."""
+        terms = _coefficients(self._loss, self._point, self._flat(direction, "direction"), self.order)
+        return tuple(terms * np.array([math.factorial(j) for j in range(self.order + 1)], terms.dtype))
+
+    def __call__(self, epsilon: Any) -> Any:
+        """The approximation to l(θ + ε). For a scalar theta, epsilon may be an array of steps."""
+        if self._layout.is_scalar:
+            terms = _coefficients(self._loss, self._point, np.ones(1, self._layout.dtype), self.order)
+            return jnp.polyval(terms[::-1], jnp.asarray(epsilon, terms.dtype), unroll=1)
+        return _coefficients(self._loss, self._point, self._flat(epsilon, "epsilon"), self.order).sum()
+
+    def __repr__(self) -> str:
+        if self._layout.is_scalar and not is_traced(self) and np.ndim(self._point) == 1:
+            derivatives = ", ".join(f"{float(value):.6g}" for value in self.derivatives)
+            return f"Expansion(theta={float(self.theta):.6g}, derivatives=({derivatives}))"
+        return f"Expansion(order={self.order}, {self._layout.size} parameters)"
+
+    def _flat(self, step: Any, name: str) -> Any:
+        try:
+            leaves = list(map(jnp.asarray, self._layout.structure.flatten_up_to(step)))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be shaped like theta: {error}") from error
+        if (shapes := tuple(leaf.shape for leaf in leaves)) != self._layout.shapes:
+            raise ValueError(
+                f"{name} must be shaped like theta, {self._layout.shapes}, not {shapes}. For many, use jax.vmap."
+            )
+        return self._layout.flatten(leaves)
+
+
+def expand(loss: Callable[..., Any], theta: Any, order: int = 2, args: Any = ()) -> Expansion:
+    """The Taylor model of `loss(theta, *args)` around theta, which is a number, an array or a pytree.
+
+    Example:
+        >>> model = expand(lambda theta: 2 - 3 * theta + 4 * theta**2 + 2 * theta**3, 1.0)
+        >>> model
+        Expansion(theta=1, derivatives=(5, 11, 20))
+        >>> float(model(-0.5))
+        2.0
+    """
+    if (order := check_count("order", order, 0)) > MAX_ORDER:
+        raise ValueError(f"order must be at most {MAX_ORDER}, not {order}.")
+    layout, point = read_theta(theta)
+    return Expansion(freeze_with_args(loss, layout, args, _one_number), point, order, layout)
+
+
+@functools.partial(jax.jit, static_argnames="order")
+def _coefficients(loss: Frozen, point: Any, direction: Any, order: int) -> Any:
+    return along_line(loss, point, direction, order)
+
+
+@functools.partial(jax.jit, static_argnames="order")
+def _tensors(loss: Frozen, point: Any, order: int) -> list[Any]:
+    derivatives: list[Callable[[Any], Any]] = [loss]
+    for j in range(order):
+        derivatives.append((jax.jacfwd if j else jax.grad)(derivatives[-1]))
+    return [derivative(point) for derivative in derivatives]
+
+
+def _nested(tensor: Any, layout: Layout, axes: int | None = None) -> Any:
+    """The first `axes` axes of a tensor over flat theta, each as one level of theta's own shape."""
+    axes = tensor.ndim if axes is None else axes
+    if not axes:
+        return tensor
+    return jax.tree.map(
+        lambda part: _nested(part, layout, axes - 1), layout.unflatten(jnp.moveaxis(tensor, 0, -1))
+    )

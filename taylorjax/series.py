@@ -1,0 +1,212 @@
+"""Pushing a truncated power series through a JAX program.
+
+Nesting `jvp` k times makes a program that grows like 3^k, and `jax.experimental.jet` knows only some
+operations. Here sums, products and quotients have rules of their own, and any other y = f(x) is solved from
+y' = jvp(f)(x, x'), which needs series that are one term shorter. So whatever has a `jvp` works.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+# Linear in all their floating-point operands together.
+_LINEAR = frozenset(
+    ["add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n", "convert_element_type", "copy", "reshape", "squeeze", "transpose", "rev", "stack", "broadcast_in_dim", "concatenate", "split", "pad", "slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter-add"]
+)
+_BILINEAR = frozenset(["mul", "dot_general", "conv_general_dilated"])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Series:
+    """A value that depends on t. `terms[j]` is the coefficient of t^j."""
+
+    terms: Any
+
+
+def along_line(function: Callable[[Any], Any], point: Any, direction: Any, order: int) -> Any:
+    """The Taylor coefficients of t ↦ function(point + t · direction), stacked along a new first axis."""
+    terms = jnp.stack([point, direction, *[jnp.zeros_like(point)] * (order - 1)])[: order + 1]
+    (result,) = _through(lambda x: [function(x)], [_Series(terms)], order + 1)
+    return _terms(result, order + 1)
+
+
+def _is_inexact(value: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
+
+
+def _value(x: Any) -> Any:
+    return x.terms[0] if isinstance(x, _Series) else x
+
+
+def _terms(x: Any, length: int) -> Any:
+    if isinstance(x, _Series):
+        return x.terms
+    return jnp.concatenate([jnp.asarray(x)[None], jnp.zeros_like(x, shape=(length - 1, *jnp.shape(x)))])
+
+
+def _call(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _call_with(eqn: JaxprEqn, operands: list[Any], places: list[int], *values: Any) -> list[Any]:
+    """Call the operation on the operands at t = 0, but with these values in these places."""
+    changed = dict(zip(places, values, strict=True))
+    return _call(eqn, *(changed[i] if i in changed else _value(x) for i, x in enumerate(operands)))
+
+
+def _through(function: Callable[..., Sequence[Any]], operands: Sequence[Any], length: int) -> list[Any]:
+    """Apply a function of arrays to operands, some of which are series."""
+    if length == 1:
+        return list(function(*map(_value, operands)))
+    closed = jax.make_jaxpr(function)(*map(_value, operands))
+    return _evaluate(closed, operands, length)
+
+
+def _evaluate(program: Any, operands: Sequence[Any], length: int) -> list[Any]:
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else known[atom]
+
+    for eqn in _needed(jaxpr):
+        known.update(zip(eqn.outvars, _apply(eqn, list(map(read, eqn.invars)), length), strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _needed(jaxpr: Any) -> list[JaxprEqn]:
+    """The operations that the outputs depend on. A `jvp` also computes the value, which may be of no use."""
+    wanted, kept = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if not wanted.isdisjoint(map(id, eqn.outvars)):
+            wanted.update(map(id, eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def _apply(eqn: JaxprEqn, operands: list[Any], length: int) -> list[Any]:
+    name = eqn.primitive.name
+    varying = [place for place, x in enumerate(operands) if isinstance(x, _Series)]
+    if not varying or not any(jnp.issubdtype(variable.aval.dtype, jnp.inexact) for variable in eqn.outvars):
+        return _call(eqn, *map(_value, operands))
+    if name in ("jit", "remat2"):
+        return _evaluate(eqn.params["jaxpr"], operands, length)
+    if name == "scan":
+        return _scan(eqn, operands, length)
+    if name == "cond":
+        return _cond(eqn, operands, length)
+    if name in _LINEAR:
+        return _by_terms(eqn, operands, [i for i, x in enumerate(operands) if _is_inexact(_value(x))], length)
+    if (name in _BILINEAR and len(varying) == 1) or (name == "div" and varying == [0]):
+        return _by_terms(eqn, operands, varying, length)
+    if name in _BILINEAR:
+        return [_product(eqn, *operands, length)]
+    if name == "div":
+        return [_quotient(_terms(operands[0], length), operands[1].terms)]
+    if name == "pow" and isinstance(eqn.invars[1], Literal) and (power := eqn.invars[1].val) % 1 == 0:
+        # The general rule ends in 0 · x^-1, which is NaN at zero.
+        return _through(lambda x: [x ** int(power)], operands[:1], length)
+    return _integrate(eqn, operands, varying, length)
+
+
+def _by_terms(eqn: JaxprEqn, operands: list[Any], places: list[int], length: int) -> list[Any]:
+    call = functools.partial(_call_with, eqn, operands, places)
+    return list(map(_Series, jax.vmap(call)(*(_terms(operands[place], length) for place in places))))
+
+
+def _product(eqn: JaxprEqn, a: _Series, b: _Series, length: int) -> _Series:
+    """Term j is the sum over i of a[i] · b[j − i]."""
+    lag = np.arange(length) - np.arange(length)[:, None]
+    (pairs,) = jax.vmap(jax.vmap(functools.partial(_call, eqn), (None, 0)))(a.terms, b.terms[abs(lag)])
+    return _Series(jnp.where(np.expand_dims(lag >= 0, tuple(range(2, pairs.ndim))), pairs, 0).sum(0))
+
+
+@jax.jit
+def _long_division(a: Any, b: Any) -> Any:
+    def take_term(rest: Any, _: None) -> tuple[Any, Any]:
+        term = rest[0] / b[0]
+        return jnp.roll(rest - term * b, -1, axis=0), term
+
+    return lax.scan(take_term, a, length=len(a))[1]
+
+
+def _quotient(a: Any, b: Any) -> _Series:
+    rank = max(a.ndim, b.ndim)  # one operand may be a scalar
+    return _Series(
+        _long_division(*jnp.broadcast_arrays(*(x[(..., *[None] * (rank - x.ndim))] for x in (a, b))))
+    )
+
+
+def _integrate(eqn: JaxprEqn, operands: list[Any], varying: list[int], length: int) -> list[Any]:
+    """The series of y from that of y' = jvp(f)(x, x')."""
+    results = _call(eqn, *map(_value, operands))
+    smooth = [index for index, result in enumerate(results) if _is_inexact(result)]
+
+    def function(*values: Any) -> list[Any]:
+        results = _call_with(eqn, operands, varying, *values)
+        return [results[index] for index in smooth]
+
+    def slopes(*both: Any) -> list[Any]:
+        values, tangents = both[: len(varying)], both[len(varying) :]
+        if eqn.primitive.name != "custom_vjp_call":
+            return jax.jvp(function, values, tangents)[1]
+        at, pull_back = jax.vjp(function, *values)
+        return jax.vjp(pull_back, at)[1](tangents)[0]
+
+    def powers(like: Any) -> Any:
+        return np.arange(1, length, dtype=like.dtype).reshape(-1, *[1] * (like.ndim - 1))
+
+    terms = [operands[place].terms for place in varying]
+    shorter = [*(x[:-1] for x in terms), *(x[1:] * powers(x) for x in terms)]
+    for index, slope in zip(smooth, _through(slopes, list(map(_Series, shorter)), length - 1), strict=True):
+        slope = _terms(slope, length - 1)
+        results[index] = _Series(jnp.concatenate([results[index][None], slope / powers(slope)]))
+    return results
+
+
+def _packed(values: Sequence[Any], length: int) -> list[Any]:
+    """Every float as the terms of a series, so that branches and iterations agree on their types."""
+    return [_terms(x, length) if _is_inexact(_value(x)) else x for x in values]
+
+
+def _unpacked(values: Sequence[Any]) -> list[Any]:
+    return [_Series(x) if _is_inexact(x) else x for x in values]
+
+
+def _cond(eqn: JaxprEqn, operands: list[Any], length: int) -> list[Any]:
+    def branch(program: Any) -> list[Any]:
+        return _packed(_evaluate(program, operands[1:], length), length)
+
+    return _unpacked(lax.switch(operands[0], [functools.partial(branch, b) for b in eqn.params["branches"]]))
+
+
+def _scan(eqn: JaxprEqn, operands: list[Any], length: int) -> list[Any]:
+    # An operand that is scanned over, or a result that is stacked, has one more axis than inside the body.
+    body = eqn.params["jaxpr"]
+    scanned = sum(a.aval.ndim > b.ndim for a, b in zip(eqn.invars, body.in_avals, strict=True))  # type: ignore[attr-defined]
+    carried = sum(a.aval.ndim == b.ndim for a, b in zip(eqn.outvars, body.out_avals, strict=True))  # type: ignore[attr-defined]
+    first_scanned = len(operands) - scanned
+    constants, start, xs = (
+        operands[: first_scanned - carried],
+        operands[first_scanned - carried : first_scanned],
+        operands[first_scanned:],
+    )
+
+    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        slices = [
+            _Series(part) if isinstance(x, _Series) else part for x, part in zip(xs, slices, strict=True)
+        ]
+        results = _packed(_evaluate(body, [*constants, *_unpacked(carry), *slices], length), length)
+        return results[:carried], results[carried:]
+
+    by_step = [x.terms.swapaxes(0, 1) if isinstance(x, _Series) else x for x in xs]
+    end, ys = lax.scan(step, _packed(start, length), by_step, eqn.params["length"], eqn.params["reverse"])
+    return _unpacked([*end, *(y.swapaxes(0, 1) if _is_inexact(y) else y for y in ys)])
