@@ -28,7 +28,18 @@ _HOMES = {
     "surrogate_search": "optimize.surrogate_search",
     "sweep": "optimize.sweep",
     **dict.fromkeys(
-        ["minimize", "least_squares", "GradientDescent", "Newton", "NewtonCG", "LBFGS", "Optax", "Result", "Status"], "optimize"
+        [
+            "minimize",
+            "least_squares",
+            "GradientDescent",
+            "Newton",
+            "NewtonCG",
+            "LBFGS",
+            "Optax",
+            "Result",
+            "Status",
+        ],
+        "optimize",
     ),
 }
 
