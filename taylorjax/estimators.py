@@ -90,7 +90,7 @@ class _Boosting(BaseEstimator):
         self.forest_ = boost(X=X, y=y, weights=weights, seed=seed, **options)
         self.loss_ = loss
         self.n_features_in_ = len(self.forest_.feature_names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if self.forest_.schema.named and all(isinstance(name, str) for name in named_columns(X) or ()):
             self.feature_names_in_ = np.array(self.forest_.feature_names, dtype=object)
 
@@ -195,8 +195,8 @@ class BoostingClassifier(ClassifierMixin, _Boosting):
             return p if p.ndim > 1 else np.stack([1 - p, p], axis=1)
         if not self._implies_probabilities():
             raise ValueError(
-                "this loss implies no probabilities: it couples rows or, like hinge loss, has no curvature. Use "
-                "decision_function, or wrap the classifier in sklearn.calibration.CalibratedClassifierCV"
+                "this loss implies no probabilities: it couples rows or, like hinge loss, has no curvature. "
+                "Use decision_function, or wrap the classifier in sklearn.calibration.CalibratedClassifierCV"
             )
         return probabilities.implied_probabilities(self.loss_, self._scores(X), len(self.classes_))
 

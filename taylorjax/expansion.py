@@ -74,7 +74,7 @@ class Expansion:
             raise ValueError(f"{name} must be shaped like theta: {error}") from error
         if (shapes := tuple(leaf.shape for leaf in leaves)) != self._layout.shapes:
             raise ValueError(
-                f"{name} must be shaped like theta, {self._layout.shapes}, not {shapes}. For many, use jax.vmap."
+                f"{name} must be shaped like theta, {self._layout.shapes}, not {shapes}. For many, vmap."
             )
         return self._layout.flatten(leaves)
 

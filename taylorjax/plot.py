@@ -1,4 +1,4 @@
-"""Pictures of losses, runs, sweeps and forests. Each function draws on `ax`, or on a new one, and returns it."""
+"""Pictures of losses, runs, sweeps and forests. Each draws on `ax`, or on a new one, and returns it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,11 +65,10 @@ def path(
 
     To compare runs, pass the same `ax` again: the loss is drawn once.
     """
-    losses = _traced_losses(result)
-    layout, steps = read_theta(result.theta)[0], len(losses)
+    losses, points, _ = _steps(result)
+    layout = read_theta(result.theta)[0]
     if layout.size > 2:
         raise ValueError(f"path draws one or two parameters, but theta has {layout.size}. Use convergence.")
-    points = np.hstack([np.reshape(x[:steps], (steps, -1)) for x in jax.tree.leaves(result.trace.theta)])  # type: ignore[union-attr]
     # A run that diverged would flatten the picture, so the view holds only the steps near the start's loss.
     seen = points[np.abs(losses - losses[0]) <= 100 * np.abs(losses[:3] - losses[0]).max()]
     seen = seen if result.status == Status.DIVERGED else points
@@ -92,15 +91,9 @@ def convergence(
     result: Result, minimum: float | None = None, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """The gradient's norm at each step of a traced run, or the loss above a known `minimum`."""
-    losses = _traced_losses(result)
+    losses, _, gradients = _steps(result)
     if minimum is None:
-        leaves = [
-            np.reshape(g[: len(losses)], (len(losses), -1)) for g in jax.tree.leaves(result.trace.gradient)
-        ]  # type: ignore[union-attr]
-        ax, size = (
-            _axes(ax, "step", "norm of the gradient"),
-            np.hypot.reduce(np.abs(np.hstack(leaves)), axis=1),
-        )
+        ax, size = _axes(ax, "step", "norm of the gradient"), np.hypot.reduce(np.abs(gradients), axis=1)
     else:
         ax, size = _axes(ax, "step", "loss − minimum"), losses - minimum
     ax.plot(size, marker="o" if len(size) <= 60 else "", markersize=3.5, label=label and _literal(label))
@@ -112,8 +105,8 @@ def convergence(
 def sweep(swept: Sweep, x: str | None = None, y: str | None = None, ax: Axes | None = None) -> Axes:
     """A sweep's lanes, coloured by status, against the grid `x` (by default the first).
 
-    `y` is a field of the results, by default "steps" or else "loss". If it names a second grid, the picture is
-    a map of the statuses.
+    `y` is a field of the results, by default "steps" or else "loss". If it names a second grid, the picture
+    is a map of the statuses.
     """
     x = x or next(iter(swept.grids))
     y = y or ("loss" if swept.field("steps") is None else "steps")
@@ -195,16 +188,22 @@ def _with_legend(ax: Axes, **options: Any) -> Axes:
 
 
 def _literal(text: str) -> str:
-    """Text that matplotlib shows as it is: `$` would start a formula, and a leading `_` hide a legend entry."""
+    """Text that matplotlib shows as it is: `$` starts a formula, and a leading `_` hides a legend entry."""
     return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def _traced_losses(result: Result) -> np.ndarray:
-    if getattr(result, "trace", None) is None:
+def _steps(result: Result) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A run's losses, and its flat thetas and gradients, with a row for each step."""
+    if (trace := getattr(result, "trace", None)) is None:
         raise ValueError("This picture needs the result of a run with trace=True.")
     if np.ndim(result.loss):
         raise ValueError("This result holds many runs. Pick one, such as sweep.best.result.")
-    return np.asarray(result.trace.loss)[: int(result.steps) + 1]  # type: ignore[union-attr]
+    rows = int(result.steps) + 1
+
+    def flat(tree: Any) -> np.ndarray:
+        return np.hstack([np.asarray(leaf)[:rows].reshape(rows, -1) for leaf in jax.tree.leaves(tree)])
+
+    return flat(trace.loss)[:, 0], flat(trace.theta), flat(trace.gradient)
 
 
 def _curve(ax: Axes, loss: Callable[..., Any], lower: Any, upper: Any, args: Any) -> np.ndarray:

@@ -17,9 +17,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 # Linear in all their floating-point operands together.
-_LINEAR = frozenset(
-    ["add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n", "convert_element_type", "copy", "reshape", "squeeze", "transpose", "rev", "stack", "broadcast_in_dim", "concatenate", "split", "pad", "slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter-add"]
-)
+_LINEAR = {
+    "add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n", "convert_element_type", "copy",
+    "reshape", "squeeze", "transpose", "rev", "stack", "broadcast_in_dim", "concatenate", "split", "pad",
+    "slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter-add",
+}  # fmt: skip
 _BILINEAR = frozenset(["mul", "dot_general", "conv_general_dilated"])
 
 
@@ -95,7 +97,7 @@ def _needed(jaxpr: Any) -> list[JaxprEqn]:
 def _apply(eqn: JaxprEqn, operands: list[Any], length: int) -> list[Any]:
     name = eqn.primitive.name
     varying = [place for place, x in enumerate(operands) if isinstance(x, _Series)]
-    if not varying or not any(jnp.issubdtype(variable.aval.dtype, jnp.inexact) for variable in eqn.outvars):
+    if not varying or not any(jnp.issubdtype(variable.aval.dtype, jnp.inexact) for variable in eqn.outvars):  # type: ignore[attr-defined]
         return _call(eqn, *map(_value, operands))
     if name in ("jit", "remat2"):
         return _evaluate(eqn.params["jaxpr"], operands, length)
@@ -108,7 +110,7 @@ def _apply(eqn: JaxprEqn, operands: list[Any], length: int) -> list[Any]:
     if (name in _BILINEAR and len(varying) == 1) or (name == "div" and varying == [0]):
         return _by_terms(eqn, operands, varying, length)
     if name in _BILINEAR:
-        return [_product(eqn, *operands, length)]
+        return [_product(eqn, operands[0], operands[1], length)]
     if name == "div":
         return [_quotient(_terms(operands[0], length), operands[1].terms)]
     if name == "pow" and isinstance(eqn.invars[1], Literal) and (power := eqn.invars[1].val) % 1 == 0:

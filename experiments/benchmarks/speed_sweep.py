@@ -1,6 +1,6 @@
 """Gradient descent at 10,000 step sizes on a real likelihood: `tj.sweep` against optimistix under `vmap`.
 
-The likelihood is a ridge logistic regression on scikit-learn's breast cancer data. Each library runs in a
+The likelihood is a ridge logistic regression on scikit-learn's wine data. Each library runs in a
 fresh process, so that the first call includes tracing and compiling.
 """
 
@@ -11,16 +11,19 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-MAX_STEPS, TOLERANCE, PENALTY = 1000, 1e-6, 0.03
+MAX_STEPS, PENALTY = 1000, 0.03
+# The two libraries read a tolerance differently. These give about the same error, which is reported.
+OUR_TOLERANCE, THEIR_TOLERANCE = 1e-5, 5e-8
 
 
 def problem():
     import jax.numpy as jnp
-    from sklearn.datasets import load_breast_cancer
+    from sklearn.datasets import load_wine
     from sklearn.preprocessing import scale
 
-    X, y = load_breast_cancer(return_X_y=True)
-    X = np.column_stack([np.ones(len(y)), scale(X[:, :10])])
+    X, y = load_wine(return_X_y=True)
+    X = np.column_stack([np.ones(len(y)), scale(X)])
+    y = (y == 1).astype(float)
 
     def loss(theta, args=None):
         F = X @ theta
@@ -33,7 +36,7 @@ def with_taylorjax(loss, start):
     import taylorjax as tj
 
     def descend(nu):
-        return tj.minimize(loss, start, method=tj.GradientDescent(nu), tol=TOLERANCE, max_steps=MAX_STEPS)
+        return tj.minimize(loss, start, method=tj.GradientDescent(nu), tol=OUR_TOLERANCE, max_steps=MAX_STEPS)
 
     def solve(step_sizes):
         results = tj.sweep(descend, nu=step_sizes).results
@@ -47,7 +50,7 @@ def with_optimistix(loss, start):
     import optimistix
 
     def descend(nu):
-        solver = optimistix.GradientDescent(nu, rtol=TOLERANCE / 10, atol=TOLERANCE / 10)
+        solver = optimistix.GradientDescent(nu, rtol=THEIR_TOLERANCE, atol=THEIR_TOLERANCE)
         solution = optimistix.minimise(loss, solver, start, max_steps=MAX_STEPS, throw=False)
         return solution.value, solution.result == optimistix.RESULTS.successful
 

@@ -72,7 +72,7 @@ def shap_values(forest: "Forest", values: np.ndarray) -> np.ndarray:
 
 
 def _in_codes(nodes: Nodes, forest: "Forest", values: np.ndarray) -> tuple[Nodes, Binning, np.ndarray]:
-    """The same trees and rows, with each feature's values numbered by the groups that the trees tell apart."""
+    """The same trees and rows, with each feature coded by the groups that the trees tell apart."""
     columns, threshold = unstack(forest.binning), nodes.threshold.copy()
     tested = np.append(forest.binning.feature, NO_SPLIT)[nodes.column]
     codes = np.full(values.shape, np.nan, np.float32)

@@ -76,7 +76,7 @@ def tree_records(nodes: Nodes, binning: Binning, features: int) -> list[dict[str
     entries = np.append(np.diff(binning.offsets), 0)[nodes.column]
     if entries.sum() > MAX_LISTED_CATEGORIES:
         raise ValueError(
-            f"XGBoost lists categories one by one in every split, and this forest's splits test {entries.sum():,} "
+            f"XGBoost lists categories one by one in every split, and this forest tests {entries.sum():,} "
             f"in all; the limit is {MAX_LISTED_CATEGORIES:,}"
         )
     by_node = {
@@ -187,7 +187,7 @@ def _check_thresholds(nodes: Nodes, forest: "Forest") -> None:
     for node in np.flatnonzero((just_below == rounded) & (nodes.threshold > -np.inf))[:1]:
         name = forest.feature_names[forest.binning.feature[nodes.column[node]]]
         raise ValueError(
-            f"XGBoost cannot hold this forest: it reads {name!r} in float32, where the values on the two sides "
+            f"XGBoost cannot hold this forest: it reads {name!r} in float32, where values on both sides "
             f"of the threshold {nodes.threshold[node]} collide. Centre or rescale that column and fit again"
         )
 
@@ -203,11 +203,11 @@ def _check_values(nodes: Nodes, forest: "Forest") -> None:
     size = np.abs(start) + largest @ np.abs(forest.mixing)
     if ((size > _FLOAT32.max) | ((size > 0) & (size < _FLOAT32.tiny / _FLOAT32.eps))).any():
         raise ValueError(
-            "XGBoost cannot hold this forest: its scores are outside the range of float32. Rescale y and fit again"
+            "XGBoost cannot hold this forest: its scores are outside the range of float32. Rescale y"
         )
     error = np.abs(start) * _FLOAT32.eps / 4 * np.sqrt(forest.rounds)
     for output in np.flatnonzero((spread > 0) & (error > ROUNDING_SHARE * spread))[:1]:
         raise ValueError(
-            f"XGBoost cannot hold this forest: in float32 the start value {start[output]:.6g} swamps the leaves, "
-            f"which move the score by about {spread[output]:.2g}. Subtract a constant from y and fit again"
+            f"XGBoost cannot hold this forest: in float32 the start value {start[output]:.6g} swamps the "
+            f"leaves, which move the score by about {spread[output]:.2g}. Subtract a constant from y"
         )

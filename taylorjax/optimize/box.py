@@ -10,7 +10,7 @@ from taylorjax.optimize.inputs import Layout, read_box, read_theta
 
 
 def read_finite_box(lower: Any, upper: Any) -> tuple[Layout, np.ndarray, np.ndarray]:
-    """Theta's layout and flat bounds. Theta is shaped like the larger bound, and the other broadcasts to it."""
+    """Theta's layout and flat bounds. Theta is shaped like the larger bound; the other broadcasts to it."""
     if is_traced(lower, upper):
         raise TypeError("A search's bounds cannot be traced. Under jit or vmap, use tj.sweep or tj.minimize.")
     for name, bound in (("lower", lower), ("upper", upper)):

@@ -24,9 +24,10 @@ LOOPING_LANES, LOOPING_CHUNKS = 2048, 8
 # Finished chunks wait for an earlier, slower one; each thread may get this far ahead.
 CHUNKS_AHEAD = 32
 # These yield no more than they are given, and are often given data that all the lanes share.
-_REARRANGING = frozenset(
-    ["transpose", "reshape", "squeeze", "slice", "convert_element_type", "stop_gradient", "device_put", "optimization_barrier"]
-)
+_REARRANGING = {
+    "transpose", "reshape", "squeeze", "slice", "convert_element_type", "stop_gradient", "device_put",
+    "optimization_barrier",
+}  # fmt: skip
 
 
 def read_devices(devices: Any) -> Sequence[Any]:

@@ -43,7 +43,7 @@ class GridSearch:
         """Every point tried, along a leading axis. The last parameter changes fastest."""
         _check_listable(self.evaluations * len(self.axes))
         grids = np.meshgrid(*self.axes, indexing="ij", copy=False)
-        return self._layout.unflatten(np.stack(grids, axis=-1).reshape(-1, len(self.axes)))  # type: ignore[arg-type]
+        return at_point(self._layout, np.stack(grids, axis=-1).reshape(-1, len(self.axes)))
 
     @functools.cached_property
     def losses(self) -> np.ndarray:
@@ -70,7 +70,7 @@ def grid_search(
         points: for each axis: one number, or one for each scalar parameter.
     """
     layout, low, high = read_finite_box(lower, upper)
-    counts = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(points)] or [[]])
+    counts = np.array([n for leaf in jax.tree.leaves(points) for n in np.ravel(leaf)])
     if len(counts) not in (1, layout.size):
         raise ValueError(f"points must be one number, or one for each of the {layout.size} parameters.")
     counts = np.broadcast_to(counts, layout.size)
@@ -83,7 +83,7 @@ def grid_search(
         )
     axes = tuple(np.linspace(a, b, n, dtype=layout.dtype) for a, b, n in zip(low, high, shape, strict=True))
     function = freeze_with_args(loss, layout, args, _one_number)
-    if is_traced(function, jnp.zeros(())):  # the second is traced inside jit
+    if is_traced(function, jax.device_put(0)):  # the second is traced inside jit
         raise TypeError("grid_search cannot run under jit, vmap or grad; tj.sweep can.")
 
     def point(index: Any, xp: Any) -> Any:

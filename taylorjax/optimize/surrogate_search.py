@@ -1,4 +1,4 @@
-"""The note's second option, sequential design: model the loss, try the point that the model suggests, repeat."""
+"""The note's second option, sequential design: model the loss, try what the model suggests, repeat."""
 
 import dataclasses
 from collections.abc import Callable
@@ -88,8 +88,8 @@ def surrogate_search(
         raise ValueError(f"The loss is not finite at any of the {evaluations} points tried.")
     best = np.argmin(np.where(np.isfinite(losses), losses, np.inf))
     return SurrogateSearch(
-        at_point(layout, thetas[best]), float(losses[best]), layout.unflatten(thetas), losses
-    )  # type: ignore[arg-type]
+        at_point(layout, thetas[best]), float(losses[best]), at_point(layout, thetas), losses
+    )
 
 
 def _suggest(model: str, points: np.ndarray, losses: np.ndarray, random: np.random.Generator) -> np.ndarray:

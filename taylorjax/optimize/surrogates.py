@@ -105,7 +105,7 @@ def _centred(values: Any, ones: Any) -> tuple[Any, Any]:
 
 @jax.jit
 def _fit_process(x: Any, y: Any, used: Any) -> Any:
-    """The most probable settings of a process for log(1 + y / offset), which tames losses with steep walls."""
+    """The most probable settings of a process for log(1 + y / offset), which tames steep walls."""
     size, count = x.shape[1], used.sum()
     mean, deviation = np.transpose([*[_LENGTH] * size, _NOISE, _OFFSET])
 

@@ -55,7 +55,7 @@ def sweep(run: Callable[..., Any], /, *, devices: Any = None, **grids: Any) -> S
         places = xp.unravel_index(indices, shape)
         return [jax.tree.map(lambda x, i=i: x[i], grid) for grid, i in zip(values, places, strict=True)]
 
-    if is_traced(function, values, jnp.zeros(())):  # the last is traced inside jit
+    if is_traced(function, values, jax.device_put(0)):  # the last is traced inside jit
         batch = min(lanes, lanes_in_memory(function, jax.default_backend() == "cpu"))
         values = jax.tree.map(jnp.asarray, values)
         results = jax.lax.map(lambda i: function(settings(i, jnp)), jnp.arange(lanes), batch_size=batch)

@@ -96,7 +96,7 @@ class Sweep:
         return _field(self.results, name)
 
     def to_frame(self) -> Any:
-        """A pandas frame with a row for each lane: its settings, then a column for each number in its result."""
+        """A pandas frame with a row for each lane: its settings, then each number in its result."""
         pandas, lanes = require("pandas", "pandas"), int(np.prod(self.shape))
         table: dict[str, Any] = {}
         for (name, grid), place in zip(self.grids.items(), np.indices(self.shape), strict=True):

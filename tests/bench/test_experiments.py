@@ -39,9 +39,10 @@ def test_the_likelihood_fit_and_its_bootstrap(script):
     X, y = likelihood.read_data()
     referee = GammaRegressor(alpha=0, solver="newton-cholesky", tol=1e-12).fit(X, y)
     np.testing.assert_allclose([result.theta[name] for name in likelihood.FEATURES], referee.coef_, rtol=1e-6)
-    assert errors == pytest.approx(result.standard_errors, rel=0.35)
+    np.testing.assert_allclose([errors[name] / result.standard_errors[name] for name in errors], 1, atol=0.35)
 
 
+@pytest.mark.filterwarnings("ignore:.C. was deprecated")
 def test_the_tuned_penalty_is_best_for_scikit_learn_too(script):
     tuned, (X, X_held, y, y_held) = script("tune_penalty").main(features=10)
 
