@@ -51,7 +51,7 @@ def minimize(
         fixed: booleans shaped like theta: which parameters stay at their start.
         tol: the relative accuracy wanted in theta: 1e-8 by default, 1.2e-5 in float32. With 0, exactly
             `max_steps` steps are taken and the last point is returned.
-        max_steps: 2,000 by default for the Newton methods and 10,000 for the others.
+        max_steps: 5,000 by default for the Newton methods and 10,000 for the others.
         trace: whether to record every step in `result.trace`.
         covariance: whether to compute the inverse Hessian and standard errors. They are right for a negative
             log-likelihood that is a sum over observations, not a mean.

@@ -22,6 +22,7 @@ class Curvature(NamedTuple):
     directions: Array  # one a row, the weakest first
     bends: Array  # the curvature along each
     concave: Array  # some curvature is negative beyond doubt
+    idle_part: Array  # the part of theta along which there is next to no curvature
 
 
 def analyse(problem: Problem, point: Point, course: Course) -> Curvature:
@@ -52,10 +53,19 @@ def _from_matrix(problem: Problem, point: Point, course: Course) -> Curvature:
     mixtures = scrambled(_MIXTURES * size, 1, g.dtype).reshape(_MIXTURES, size)
     outwards, onwards = (dot(vectors.T, only(free, v) * scale) for v in (point.theta, course.last_step))
     singles = jnp.eye(min(size, _WEAKEST_DIRECTIONS), size, dtype=g.dtype)
-    rows = jnp.concatenate([singles, jnp.where(weak, jnp.vstack([mixtures, outwards]), 0), onwards[None]])
+    rows = jnp.concatenate(
+        [singles, jnp.where(weak, jnp.vstack([outwards, mixtures]), 0), jnp.stack([outwards, onwards])]
+    )
     directions = only(free, jnp.dot(rows, vectors.T, precision="highest") / scale)
     concave = values[0] < -(problem.eps**0.4) * largest
-    return Curvature(stiffness, jnp.where(finite, newton, jnp.inf), directions, dot(rows**2, values), concave)
+    return Curvature(
+        stiffness,
+        jnp.where(finite, newton, jnp.inf),
+        directions,
+        dot(rows**2, values),
+        concave,
+        directions[len(singles)],
+    )
 
 
 def _from_products(problem: Problem, point: Point, course: Course) -> Curvature:
@@ -76,9 +86,10 @@ def _from_products(problem: Problem, point: Point, course: Course) -> Curvature:
     newton = jnp.where(solved[0] | cut_short[0], solutions[0], jnp.inf)
 
     weakest = jnp.where(cut_short[1], last[1], solutions[1])
-    directions = only(free, jnp.stack([weakest, course.last_step, theta * jnp.sign(targets[1])]))
+    directions = only(free, jnp.stack([weakest, course.last_step, theta, theta * jnp.sign(targets[1])]))
     images = lax.map(product, directions)
     bends = jnp.sum(directions * images, axis=1)
-    stiffness = Stiffness(only(free, scale**2), only(free, scale**2 * jnp.abs(theta) + jnp.abs(images[2])))
+    stiffness = Stiffness(only(free, scale**2), only(free, scale**2 * jnp.abs(theta) + jnp.abs(images[3])))
     concave = bends[0] < -(problem.eps**0.4) * dot(weakest * scale, weakest * scale)
-    return Curvature(stiffness, newton, directions[:2], bends[:2], concave)
+    idle = bends[2] <= problem.eps**0.5 * dot(stiffness.diagonal * theta, theta)
+    return Curvature(stiffness, newton, directions[:3], bends[:3], concave, jnp.where(idle, directions[2], 0))

@@ -7,16 +7,12 @@ from jax import Array, lax
 
 from taylorjax.optimize.control import choose, like, when
 from taylorjax.optimize.inspection import inspect
-from taylorjax.optimize.linalg import ratio
 from taylorjax.optimize.method import Proposal, Stepper
 from taylorjax.optimize.problem import Point, Problem
 from taylorjax.optimize.status import DRIFTING, RUNNING, SETTLED, STUCK, Status
 from taylorjax.optimize.stopping import Course
 from taylorjax.optimize.trace import Trace, blank_trace, record
-
-# So many steps in a row that head outwards undiminished, or that achieve nothing, call for an inspection.
-DRIFT_STEPS = 24
-IDLE_STEPS = 32
+from taylorjax.optimize.watch import DRIFT_STEPS, HOPELESS_STEPS, IDLE_STEPS, Watch, has_run_away
 
 
 class Task(NamedTuple):
@@ -26,15 +22,6 @@ class Task(NamedTuple):
     tol: Array
     max_steps: Array
     valid: Array  # false if a traced option is out of range
-
-
-class Watch(NamedTuple):
-    """Signs that a run has finished or gone wrong."""
-
-    threshold: Array  # a gradient this small calls for an inspection
-    least: Array  # the smallest gradient so far
-    idle: Array
-    drift: Array
 
 
 class State(NamedTuple):
@@ -83,7 +70,7 @@ def begin(task: Task, rows: int) -> State:
         fresh=jnp.bool_(True),
         memory=memory,
         course=Course(task.tol, nan, jnp.abs(theta), jnp.zeros_like(theta), count - 1),
-        watch=Watch(zero, zero + jnp.inf, count, count),
+        watch=Watch.blank(point),
         best=None if method.safeguarded else point._replace(hessian=None),
         status=count + RUNNING,
         trace=blank_trace(point, rows) if rows else None,
@@ -113,9 +100,9 @@ def _try_step(task: Task, state: State) -> State:
 
     # A refused trial is no step, except that a run told never to stop must be able to stand still.
     moved = jnp.any(point.theta != old.theta) if method.safeguarded else accepted
-    stepped = moved | starting | (exhaustive & (state.proposal.signal != RUNNING))
+    stepped = moved | state.fresh | (exhaustive & (state.proposal.signal != RUNNING))
     epsilon = point.theta - old.theta
-    watch = choose(stepped, _watch(task, state, point, epsilon), state.watch)
+    watch = choose(stepped, state.watch.after(problem, point, epsilon, course, state.fresh), state.watch)
     course = Course(
         task.tol,
         jnp.where(starting, trial.loss, course.first_loss),
@@ -128,16 +115,16 @@ def _try_step(task: Task, state: State) -> State:
     status = proposal.signal
     if not method.knows_accuracy:
         status = jnp.where((status == RUNNING) & stepped & (watch.least <= watch.threshold), SETTLED, status)
-    status = jnp.where((status == RUNNING) & stepped & (watch.idle == IDLE_STEPS), STUCK, status)
+    status = jnp.where((status == RUNNING) & stepped & (watch.idle == IDLE_STEPS), SETTLED, status)
     if method.safeguarded:
         due = stepped & (watch.drift > 0) & (watch.drift % DRIFT_STEPS == 0)
         status = jnp.where((status == RUNNING) & due, DRIFTING, status)
+        status = jnp.where(watch.idle >= HOPELESS_STEPS, STUCK, status)
     status = jnp.where(exhaustive, RUNNING, status)
     last = jnp.where(proposal.signal == RUNNING, SETTLED, proposal.signal)
     status = jnp.where((status == RUNNING) & (course.steps >= task.max_steps), last, status)
 
-    huge = float(jnp.finfo(epsilon.dtype).max) ** 0.45
-    runaway = jnp.any((jnp.abs(point.theta) > huge) & (jnp.abs(point.theta) > 1e6 * jnp.abs(task.theta0)))
+    runaway = has_run_away(point, task.theta0, course)
     runaway |= (trial.loss == -jnp.inf) if method.safeguarded else ~usable
     status = jnp.where(runaway, Status.DIVERGED, status)
     status = jnp.where(state.fresh & ~usable & ~runaway, Status.STALLED, status)
@@ -147,44 +134,34 @@ def _try_step(task: Task, state: State) -> State:
     if best is not None:
         best = choose(starting | (point.loss <= best.loss), point._replace(hessian=None), best)
     if trace is not None:
-        trace = record(trace, course.steps, stepped, point, state.proposal.nu, epsilon, old.loss - point.loss)
+        # As in the note's tables, a first-order method shows its step size in row 0 too.
+        nu = jnp.where(starting & (not method.uses_hessian), proposal.nu, state.proposal.nu)
+        trace = record(trace, course.steps, stepped, point, nu, epsilon, old.loss - point.loss)
     return like(state, State(point, proposal, False, memory, course, watch, best, status, trace))  # type: ignore[arg-type]
-
-
-def _watch(task: Task, state: State, point: Point, epsilon: Array) -> Watch:
-    watch, course = state.watch, state.course
-    steepest = jnp.max(jnp.abs(task.problem.slope(point)))
-    unchanged = jnp.abs(point.loss - state.point.loss) <= 8 * task.problem.eps * jnp.abs(point.loss)
-    drift = watch.drift
-    if task.method.safeguarded:
-        # The parameter that moves most for its size keeps moving away from zero, by no less each time.
-        share = ratio(jnp.abs(epsilon), jnp.abs(point.theta))
-        outwards = (epsilon * point.theta > 0) & (jnp.abs(epsilon) >= 0.9 * jnp.abs(course.last_step))
-        drift = jnp.where(jnp.any(outwards & (share >= 0.5 * jnp.max(share))), drift + 1, 0)
-    return Watch(
-        threshold=jnp.where(course.steps < 0, task.tol * steepest, watch.threshold),
-        least=jnp.where(state.fresh, steepest, jnp.minimum(watch.least, steepest)),
-        idle=jnp.where(unchanged & (steepest >= watch.least), watch.idle + 1, 0),
-        drift=drift,
-    )
 
 
 def judge(task: Task, state: State) -> State:
     """Inspect a point where the steps have slowed: end the run, carry on, or move to a lower point."""
     problem, method, course, watch = task.problem, task.method, state.course, state.watch
     out_of_steps = course.steps >= task.max_steps
-    stuck = (state.status == STUCK) | (watch.idle >= IDLE_STEPS)
-    found = inspect(problem, state.point, course, stuck, state.status == DRIFTING)
+    idle = (watch.idle >= IDLE_STEPS) if method.safeguarded else watch.at_rest(problem, state.point)
+    stuck = (state.proposal.signal == STUCK) | idle
+    found = inspect(problem, state.point, course, jnp.where(stuck, STUCK, state.status))
 
     # A plateau is a minimum if the loss came to rest on it, and not if it only faded below rounding error.
-    faded = found.levels_off & ~state.proposal.landed
+    faded = found.levels_off & (watch.drifted | ~state.proposal.landed)
     no_optimum = jnp.where(course.steps > 0, Status.DIVERGED, Status.STALLED)
     verdict = jnp.where(faded, no_optimum, Status.CONVERGED)
     verdict = jnp.where(found.descends | found.concave, Status.NOT_A_MINIMUM, verdict)
 
+    grown = jnp.max(jnp.abs(state.point.theta)) > 1e3 * jnp.max(jnp.abs(task.theta0))
+    verdict = jnp.where(found.unresolved & grown, Status.DIVERGED, verdict)
+
     gives_up = state.proposal.signal == STUCK
-    if not method.safeguarded:
-        gives_up |= stuck & jnp.all(state.proposal.theta == state.point.theta)
+    if method.safeguarded:
+        gives_up |= watch.idle >= HOPELESS_STEPS
+    else:
+        gives_up |= (watch.idle >= IDLE_STEPS) & jnp.all(state.proposal.theta == state.point.theta)
     unfinished = jnp.where(out_of_steps, Status.MAX_STEPS, RUNNING)
     stopped = jnp.where(faded & ~found.descends, no_optimum, Status.STALLED)
     unfinished = jnp.where(gives_up | (faded & ~found.descends), stopped, unfinished)

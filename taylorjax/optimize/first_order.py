@@ -11,8 +11,7 @@ from jax import Array
 from taylorjax.optimize.checks import check_number
 from taylorjax.optimize.control import like
 from taylorjax.optimize.inputs import Layout
-from taylorjax.optimize.linalg import dot, ratio
-from taylorjax.optimize.method import Proposal, Stepper
+from taylorjax.optimize.method import Proposal, Stepper, step_size
 from taylorjax.optimize.problem import Point, Problem, only
 from taylorjax.optimize.stopping import Course
 from taylorjax.tracing import Frozen, freeze
@@ -91,7 +90,7 @@ class Optax:
                 value_fn=lambda theta: problem.loss(problem.clip(layout.flatten(theta))),
             )
             epsilon = layout.flatten(updates)
-            nu = ratio(-dot(point.gradient, epsilon), dot(point.gradient, point.gradient), jnp.nan)
+            nu = step_size(point.gradient, epsilon)
             return epsilon, nu, like(state, new_state)
 
         theta, count = layout.example, jax.ShapeDtypeStruct((), jnp.int32)

@@ -42,7 +42,7 @@ def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[
     if free is not None:
         low, high = (jnp.zeros_like(theta) if _is_zero(t) else t for t in (change.lower, change.upper))
         on_lower = jnp.where(problem.lower == problem.upper, outcome.gradient >= 0, theta == problem.lower)
-        carried = jnp.where(free, 0, jnp.where(on_lower, low, high))  # type: ignore[arg-type]
+        carried = low * (~free & on_lower) + high * (~free & ~on_lower)
 
     inputs = {i: constants[i] for i in moving}, theta
     _, direct = problem.push(expand, inputs, (moving, carried))
@@ -58,6 +58,8 @@ def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[
     )
     count = jax.custom_derivatives.zero_from_primal(outcome.steps)
     loss = known.astype(direct.loss.dtype) * direct.loss
+    if not _is_zero(tangents[0].theta0):
+        response += 0 * tangents[0].theta0
     return outcome, Outcome(known * (carried + response), loss, known * gradient, count, count, trace)
 
 

@@ -176,18 +176,28 @@ def _is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "__array__")
 
 
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that JAX can use in place on a CPU. JAX's own copy is five times slower, for want of huge pages."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, offset=-memory.ctypes.data % 64)
+    copy[...] = array
+    return copy
+
+
 def _read_data(value: Any) -> Any:
     """Array-like data as a JAX array, anything else as it is."""
     if isinstance(value, Array) or not (_is_number_list(value) or hasattr(value, "__array__")):
         return value
     array = _as_array(value)
+    if isinstance(array, Array):
+        return array
     if array.dtype.kind in "iu":  # narrow and unsigned integers wrap around in y * y or -y
-        fits = jax.config.jax_enable_x64 or is_traced(array) or np.all(array.astype(np.int32) == array)  # type: ignore[attr-defined]
+        fits = jax.config.jax_enable_x64 or np.all(array.astype(np.int32) == array)  # type: ignore[attr-defined]
         array = array.astype(int if fits else float, copy=False)
     if array.dtype.kind not in "bifc":
         return value
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(array) if is_traced(array) else jax.device_put(array)
+        return jax.device_put(_aligned(array) if array.nbytes > 2**22 else array)
 
 
 def freeze_with_args(
@@ -197,6 +207,9 @@ def freeze_with_args(
     args = args if isinstance(args, tuple) else (args,)
     leaves, structure = jax.tree.flatten(args, is_leaf=_is_number_list)
     data = list(map(_read_data, leaves))
+    sizes = [item.size for item in data if isinstance(item, Array) and item.ndim]
+    if sizes and not any(sizes):
+        raise ValueError("The data in args is empty.")
 
     def attempt(data: list[Any]) -> Frozen:
         def flat(theta: Array) -> Array:

@@ -10,7 +10,8 @@ from taylorjax.optimize.control import choose, like
 from taylorjax.optimize.curvature import Curvature, analyse
 from taylorjax.optimize.linalg import dot, ratio
 from taylorjax.optimize.problem import Point, Problem
-from taylorjax.optimize.stopping import Course, accuracy, loss_noise
+from taylorjax.optimize.status import DRIFTING, STUCK, WAVERING
+from taylorjax.optimize.stopping import Course, accuracy, gain, loss_noise
 
 # A walk goes out to this many times the size of theta.
 _FURTHEST = 256.0
@@ -23,19 +24,25 @@ class Findings(NamedTuple):
     descends: Array  # the loss falls, without first rising, towards `lowest`
     lowest: Array
     levels_off: Array  # in some direction the loss has stopped changing for good
+    unresolved: Array  # theta is so far along a valley that rounding it blurs all that the run has gained
 
 
-def inspect(problem: Problem, point: Point, course: Course, stuck: Array, drifting: Array) -> Findings:
+def inspect(problem: Problem, point: Point, course: Course, reason: Array) -> Findings:
     """Look at the true curvature and, unless the run simply has further to go, walk away from the point."""
-    curvature = analyse(problem, point, course)
-    judged = accuracy(problem, point, course, curvature.stiffness, curvature.newton)
-    stationary = judged.level & ((judged.excess <= 1) | (stuck & (judged.near | judged.rounded)))
+    curvature, stuck = analyse(problem, point, course), reason == STUCK
+    judged = accuracy(problem, point, course, curvature.stiffness, curvature.newton, stuck)
+    at_limit = (stuck | (reason == WAVERING)) & (judged.near | judged.rounded)
+    stationary = judged.level & ((judged.excess <= 1) | at_limit)
     # What the remaining Newton step would gain is no evidence against a minimum.
     remaining = jnp.where(stationary, 4 * jnp.abs(dot(problem.slope(point), curvature.newton)), 0)
     margin = loss_noise(problem, point, course, curvature.stiffness.diagonal) + remaining
-    walk = _walk(problem, point, course, curvature, margin, stationary | stuck | drifting)
+    walk = _walk(problem, point, course, curvature, margin, stationary | stuck | (reason == DRIFTING))
 
     one_sided = jnp.any(walk.endless & walk.rose.reshape(-1, 2)[:, ::-1].ravel())
+    # A loss that ignores the length of theta is also flat outwards only, but stays flat right up to zero.
+    shrunk = problem.clip(point.theta - (1 - problem.eps ** (1 / 3)) * curvature.idle_part)
+    notable = jnp.any(jnp.abs(curvature.idle_part) > 0.5 * jnp.abs(point.theta))
+    one_sided &= ~(notable & (problem.loss(shrunk) <= point.loss + margin))
     levels_off = one_sided | (jnp.any(walk.endless) & ~jnp.any(walk.rose))
     concave = curvature.concave
     if problem.lower is not None:
@@ -43,7 +50,9 @@ def inspect(problem: Problem, point: Point, course: Course, stuck: Array, drifti
         touching = (point.theta == problem.lower) | (point.theta == problem.upper)
         concave &= ~jnp.any(touching & problem.free(point))  # type: ignore[operator]
     descends = walk.lowest_loss < point.loss
-    return Findings(judged.excess, stationary, concave, descends, walk.lowest, levels_off)
+    terms = dot(curvature.stiffness.pull, jnp.abs(point.theta))
+    unresolved = notable & (problem.eps**1.25 * terms > gain(point, course))
+    return Findings(judged.excess, stationary, concave, descends, walk.lowest, levels_off, unresolved)
 
 
 class _Walk(NamedTuple):

@@ -4,13 +4,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from taylorjax.optimize.driver import Outcome, Task, solve
 
 # A chunk's arrays should stay in the processor's cache, yet be long enough to pay for each operation's call.
 _CHUNK_ELEMENTS = 2**16
 _MAX_CHUNK = 256
+# From jax 0.12 a loop over small arrays compiles to one native function, and lanes are fastest one by one.
+_NATIVE_ELEMENTS = 256 if jax.__version_info__ >= (0, 12) else 0
 
 
 def solve_in_chunks(task: Task, rows: int) -> Outcome:
@@ -22,35 +24,44 @@ def solve_in_chunks(task: Task, rows: int) -> Outcome:
     def run(task: Task) -> Outcome:
         return solve(task, rows)
 
+    size = _chunk_size(task)
+
     @run.def_vmap
     def run_lanes(lanes: int, batched: list[Task], task: Task) -> tuple[Outcome, Any]:
-        axes = jax.tree.map(lambda flag: 0 if flag else None, batched[0])
-        run_chunk = jax.vmap(lambda task: solve(task, rows), in_axes=(axes,))
-        chunks = -(-lanes // _chunk_size(task))
-        if chunks <= 1:
-            outcome = run_chunk(task)
-        else:
-            size = -(-lanes // chunks)
-
-            def run_from(done: Outcome, start: Any) -> tuple[Outcome, None]:
-                # The last chunk is shifted back to fit, so that there is one shape to compile.
-                take = lambda flag, x: lax.dynamic_slice_in_dim(x, start, size) if flag else x  # noqa: E731
-                return None, run_chunk(jax.tree.map(take, batched[0], task))
-
-            starts = jnp.minimum(jnp.arange(chunks) * size, lanes - size)
-            _, parts = lax.scan(run_from, None, starts)
-            repeated = chunks * size - lanes
-            outcome = jax.tree.map(
-                lambda x: jnp.concatenate([x[:-1].reshape(-1, *x.shape[2:]), x[-1, repeated:]]), parts
-            )
+        outcome = _in_chunks(task, batched[0], lanes, size, rows)
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return run(task)
 
 
+def _in_chunks(task: Task, batched: Task, lanes: int, most: int, rows: int) -> Outcome:
+    def part(take: Any) -> Task:
+        return jax.tree.map(lambda flag, leaf: take(leaf) if flag else leaf, batched, task)
+
+    if most == 1 and lanes:
+        return lax.map(lambda lane: solve_in_chunks(part(lambda leaf: leaf[lane]), rows), jnp.arange(lanes))
+    axes = jax.tree.map(lambda flag: 0 if flag else None, batched)
+    run_together = jax.vmap(lambda task: solve(task, rows), in_axes=(axes,))
+    if lanes <= most:
+        return run_together(task)
+    chunks = -(-lanes // most)
+    size = -(-lanes // chunks)
+
+    def run_from(start: Array) -> Outcome:
+        return run_together(part(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size)))
+
+    def join(parts: Array) -> Array:
+        return jnp.concatenate([lax.collapse(parts[:-1], 0, 2), parts[-1, chunks * size - lanes :]])
+
+    # The last chunk is shifted back to fit, so that there is one shape to compile.
+    return jax.tree.map(join, lax.map(run_from, jnp.minimum(jnp.arange(chunks) * size, lanes - size)))
+
+
 def _chunk_size(task: Task) -> int:
-    jaxpr = task.problem.function.program.jaxpr
-    widest = max((v.aval.size for eqn in jaxpr.eqns for v in eqn.outvars), default=1)
-    parameters = task.theta0.shape[-1]
-    per_lane = max(widest, parameters) * (parameters if task.method.uses_hessian else 1)
-    return max(1, min(_MAX_CHUNK, _CHUNK_ELEMENTS // per_lane))
+    equations = task.problem.function.program.jaxpr.eqns
+    sizes = [getattr(variable.aval, "size", 1) for equation in equations for variable in equation.outvars]
+    parameters = task.theta0.size
+    elements = max(parameters, *sizes, 1) * (parameters if task.method.uses_hessian else 1)
+    if elements <= _NATIVE_ELEMENTS:
+        return 1
+    return max(1, min(_MAX_CHUNK, _CHUNK_ELEMENTS // elements))

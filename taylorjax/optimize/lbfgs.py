@@ -11,7 +11,7 @@ from taylorjax.optimize.checks import check_count
 from taylorjax.optimize.control import like, when
 from taylorjax.optimize.inputs import Layout
 from taylorjax.optimize.linalg import dot, norm, ratio
-from taylorjax.optimize.method import Proposal, Stepper
+from taylorjax.optimize.method import Proposal, Stepper, step_size
 from taylorjax.optimize.problem import Point, Problem, only
 from taylorjax.optimize.status import RUNNING, STUCK
 from taylorjax.optimize.stopping import Course, decrease, immobile, loss_noise
@@ -98,7 +98,7 @@ class LBFGS:
         stuck = immobile(problem, point, course, epsilon) | (memory.refusals >= MAX_REFUSALS)
         # Before giving up, try once more without the pairs, which may have gone bad.
         retry = stuck & (memory.curvature > 0) & (memory.refusals > 0)
-        nu = ratio(-dot(g, epsilon), dot(g, g), jnp.nan)
+        nu = step_size(g, epsilon)
         new = memory._replace(
             curvature=jnp.where(retry, 0, memory.curvature),
             direction=jnp.where(retry, -ratio(g, memory.curvature), memory.direction),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jax import Array
 
+from taylorjax.optimize.linalg import dot, ratio
 from taylorjax.optimize.problem import Point, Problem
 from taylorjax.optimize.status import RUNNING
 from taylorjax.optimize.stopping import Course
@@ -47,3 +48,8 @@ class Stepper(Protocol):
 
     def step(self, problem: Problem, memory: Any, point: Point, course: Course) -> tuple[Proposal, Any]:
         """Minimise the expansion at `point`."""
+
+
+def step_size(g: Array, epsilon: Array, otherwise: Any = np.nan) -> Array:
+    """The nu of the gradient step that would go as far downhill as epsilon; for scalar Newton it is 1/h."""
+    return ratio(-dot(g, epsilon), dot(g, g), otherwise)

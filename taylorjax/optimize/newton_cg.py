@@ -11,7 +11,7 @@ from jax import Array
 from taylorjax.optimize.control import like
 from taylorjax.optimize.inputs import Layout
 from taylorjax.optimize.linalg import conjugate_gradients, dot, equilibrate, norm, ratio, to_boundary
-from taylorjax.optimize.method import Proposal, Stepper
+from taylorjax.optimize.method import Proposal, Stepper, step_size
 from taylorjax.optimize.problem import Point, Problem, only
 from taylorjax.optimize.status import RUNNING, STUCK
 from taylorjax.optimize.stopping import Course, decrease, immobile, loss_noise
@@ -32,7 +32,7 @@ class _Memory(NamedTuple):
 class NewtonCG:
     """Safeguarded Newton steps from Hessian-vector products alone, in memory linear in the size of theta."""
 
-    default_steps = 2000
+    default_steps = 5000
     safeguarded = True
     knows_accuracy = False
     uses_hessian = False
@@ -50,7 +50,7 @@ class NewtonCG:
         self, problem: Problem, memory: _Memory, point: Point, trial: Point, course: Course, fresh: Array
     ) -> tuple[Array, _Memory]:
         fall = decrease(point, trial, loss_noise(problem, point, course, memory.scale**2))
-        agreement = jnp.where(problem.usable(trial), ratio(fall, memory.ball.promised, jnp.nan), jnp.nan)
+        agreement = memory.ball.agreement(problem, trial, fall)
         accepted, ball = memory.ball.reviewed(agreement, fresh)
         return accepted, memory._replace(ball=ball)
 
@@ -78,6 +78,6 @@ class NewtonCG:
         epsilon = theta - point.theta
         promised = -dot(g + product(epsilon) / 2, epsilon)
         stuck = immobile(problem, point, course, epsilon) | (memory.ball.refusals >= MAX_REFUSALS)
-        nu = ratio(-dot(g, epsilon), dot(g, g), jnp.nan)
+        nu = step_size(g, epsilon)
         new = _Memory(memory.ball.tried(epsilon, scale, radius, promised), scale, steepness)
         return Proposal(theta, nu, jnp.where(stuck, STUCK, RUNNING)), like(memory, new)

@@ -21,7 +21,7 @@ from taylorjax.optimize.trace import shaped_like_theta
 
 _BURST_SECONDS = 0.2
 # Compiled solvers are megabytes each, so only those used last are kept.
-_KEPT_SOLVERS = 32
+_KEPT_SOLVERS = 64
 
 
 class _Solver(NamedTuple):

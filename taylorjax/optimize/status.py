@@ -4,7 +4,7 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """Why a run stopped. Under `jit` and `vmap` these are integer arrays that compare equal to the members."""
+    """Why a run stopped. Under `jit` and `vmap` it is an integer array, comparable with the members."""
 
     CONVERGED = 0
     MAX_STEPS = 1
@@ -52,5 +52,6 @@ _MESSAGES = {
 # States of a run that has not ended. They never reach a Result.
 RUNNING = -1
 SETTLED = -2  # the steps suggest a minimum, which inspection has yet to confirm
-STUCK = -3  # the steps no longer make progress; inspection gives the verdict
-DRIFTING = -4  # the steps keep heading outwards; inspection looks far ahead
+WAVERING = -3  # the steps are tiny and have stopped shrinking, so rounding error may be the limit
+STUCK = -4  # the steps no longer make progress; inspection gives the verdict
+DRIFTING = -5  # the steps keep heading outwards; inspection looks far ahead

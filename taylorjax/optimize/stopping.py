@@ -42,12 +42,12 @@ def dense_stiffness(point: Point, free: Array | None) -> Stiffness:
 def loss_noise(problem: Problem, point: Point, course: Course, curvature: Array) -> Array:
     """The rounding error to expect in the loss, which may be a small difference of large terms."""
     size, terms = jnp.abs(point.loss), dot(curvature * point.theta, point.theta)
-    cancelled = jnp.sqrt(size) * jnp.sqrt(terms) + jnp.minimum(terms, _gain(point, course))
+    cancelled = jnp.sqrt(size) * jnp.sqrt(terms) + jnp.minimum(terms, gain(point, course))
     return 8 * problem.eps * (size + cancelled)
 
 
 def decrease(point: Point, trial: Point, noise: Array) -> Array:
-    """How far the loss fell. Where the values cannot tell, integrate the gradient, which ignores constants."""
+    """How far the loss fell. Where its values cannot tell, integrate the gradient, which has no constant."""
     step = trial.theta - point.theta
     integral = -dot(jnp.where(step == 0, 0, point.gradient + trial.gradient), step) / 2
     difference = point.loss - trial.loss
@@ -64,13 +64,25 @@ class Accuracy(NamedTuple):
     rounded: Array  # the gradient is no larger than its own rounding error
 
 
-def accuracy(problem: Problem, point: Point, course: Course, stiffness: Stiffness, newton: Array) -> Accuracy:
+def in_sight(problem: Problem, point: Point, course: Course, decrement: Array) -> Array:
+    """A cheap test that fails only where `accuracy` would: the Newton step still promises a real gain."""
+    terms = point.theta.size * dot(jnp.abs(diagonal(point.hessian)) * point.theta, point.theta)
+    return ~(
+        decrement > (course.tol + 256 * problem.eps) * (gain(point, course) + jnp.abs(point.loss) + terms)
+    )
+
+
+def accuracy(
+    problem: Problem, point: Point, course: Course, stiffness: Stiffness, newton: Array, stuck: Array
+) -> Accuracy:
     """Judge a point by the Newton step that remains from it."""
     eps, tol = problem.eps, jnp.where(course.tol > 0, course.tol, default_tolerance(problem.eps))
     rounding, coarse_rounding, coarse_tol = eps**0.9, eps**0.7, jnp.maximum(tol, eps ** (1 / 3))
     h, size, step = stiffness.diagonal, jnp.abs(point.theta), jnp.abs(newton)
     g = jnp.abs(problem.slope(point))
-    loss = jnp.abs(point.loss).astype(h.dtype)
+    # A large loss makes for a noisy gradient, unless it is a mere constant: believe it once the steps fail.
+    variation = jnp.where(stuck, jnp.inf, gain(point, course) + dot(stiffness.pull, size))
+    loss = jnp.minimum(jnp.abs(point.loss), variation).astype(h.dtype)
 
     # A parameter whose answer is zero has no digits to get right: it is done once it is lost in rounding.
     terms = stiffness.pull + jnp.sqrt(loss) * jnp.sqrt(h) + h * course.extent
@@ -80,7 +92,7 @@ def accuracy(problem: Problem, point: Point, course: Course, stiffness: Stiffnes
 
     # Many digits are not enough for a parameter far from the origin, such as a date.
     decrement = jnp.abs(dot(problem.slope(point), newton))
-    spare = tol**1.5 * (_gain(point, course) + loss) + 16 * eps**2 * dot(stiffness.pull, size)
+    spare = tol**1.5 * (gain(point, course) + loss) + 16 * eps**2 * dot(stiffness.pull, size)
     promise = jnp.sqrt(jnp.where(decrement == 0, 0, decrement / spare))
 
     near = jnp.all(step <= coarse_tol * size + coarse_rounding * resolution)
@@ -98,5 +110,5 @@ def immobile(problem: Problem, point: Point, course: Course, step: Array) -> Arr
     return jnp.all((step <= problem.eps * size) | (size + step <= problem.eps * course.extent))
 
 
-def _gain(point: Point, course: Course) -> Any:
+def gain(point: Point, course: Course) -> Any:
     return jnp.maximum(course.first_loss - point.loss, 0)

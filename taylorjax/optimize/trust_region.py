@@ -13,7 +13,7 @@ from taylorjax.optimize.problem import Point, Problem
 
 # A trial is taken if the loss falls by this share of what the expansion promised.
 ACCEPTABLE = 0.01
-# After this many refusals in a row the ball has shrunk by hundreds of orders of magnitude.
+# After this many refusals in a row the ball has shrunk by a hundred orders of magnitude.
 MAX_REFUSALS = 40
 _MAX_FACTORISATIONS = 40
 
@@ -149,12 +149,16 @@ class Ball(NamedTuple):
         slack = jnp.clip(ratio(radius, norm(scale * step), 1), 1, 1e3)
         return like(self, Ball(step, slack, promised, self.refusals))
 
+    def agreement(self, problem: Problem, trial: Point, fall: Array) -> Array:
+        """The fall in the loss over the promised one; NaN if the trial is not finite."""
+        return jnp.where(problem.usable(trial), ratio(fall, self.promised, jnp.nan), jnp.nan)
+
     def reviewed(self, agreement: Array, fresh: Array) -> tuple[Array, "Ball"]:
-        """Judge a trial by its actual decrease over the promised one, which is NaN if it was not finite."""
+        """Whether to take the trial, and the ball for the next one."""
         accepted = agreement > ACCEPTABLE
         grown = jnp.maximum(self.reach, jnp.where(agreement > 0.75, 2.5, 1))
         # Repeated refusals mean that the scale is badly off, so shrink faster and faster.
-        shrunk = 0.3 * jnp.exp2(-jnp.maximum(self.refusals - 1, 0).astype(self.reach.dtype))
+        shrunk = 0.3 / jnp.maximum(self.refusals, 1).astype(self.reach.dtype) ** 2
         reach = jnp.where(fresh, 0, jnp.where(agreement > 0.2, grown, jnp.where(accepted, 0.5, shrunk)))
         refusals = jnp.where(accepted | fresh, 0, self.refusals + 1)
         return accepted, like(self, self._replace(reach=reach, refusals=refusals))
