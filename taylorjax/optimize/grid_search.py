@@ -31,8 +31,7 @@ class GridSearch:
     loss: float
     axes: tuple[np.ndarray, ...]
     _layout: Layout
-    _loss_at: Frozen
-    _kept: np.ndarray | None
+    _source: np.ndarray | Frozen  # the losses, or the function from a point's number to its loss
 
     @property
     def evaluations(self) -> int:
@@ -48,10 +47,10 @@ class GridSearch:
     @functools.cached_property
     def losses(self) -> np.ndarray:
         """The loss at each of `thetas`."""
-        if self._kept is not None:
-            return self._kept
+        if isinstance(self._source, np.ndarray):
+            return self._source
         _check_listable(self.evaluations)
-        return np.concatenate([losses for _, losses in _losses(self._loss_at, self.evaluations)])
+        return np.concatenate([losses for _, losses in _losses(self._source, self.evaluations)])
 
     def __repr__(self) -> str:
         theta = jax.tree.map(lambda leaf: leaf.tolist(), self.theta)
@@ -100,7 +99,7 @@ def grid_search(
     if least == np.inf:
         raise ValueError(f"The loss is not finite at any of the grid's {total:,} points.")
     theta = at_point(layout, point(best, np))
-    return GridSearch(theta, least, axes, layout, loss_at, np.concatenate(kept) if kept else None)
+    return GridSearch(theta, least, axes, layout, np.concatenate(kept) if kept else loss_at)
 
 
 def _losses(loss_at: Frozen, total: int) -> Iterator[tuple[slice, np.ndarray]]:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize
+from threadpoolctl import threadpool_limits
 
 import taylorjax as tj
 
@@ -78,7 +79,8 @@ def test_an_absurd_grid_is_refused_with_its_size():
     [(branin, [-5, 0], [10, 15], 0.397887), (camel, [-3, -2], [3, 2], -1.031628)],
 )
 def test_forty_evaluations_find_the_minimum(model, loss, lower, upper, least):
-    found = [tj.surrogate_search(loss, lower, upper, model=model, seed=seed).loss for seed in range(3)]
+    with threadpool_limits(1):  # idle BLAS threads would spin on cores that other tests need
+        found = [tj.surrogate_search(loss, lower, upper, model=model, seed=seed).loss for seed in range(3)]
     assert np.median(found) == pytest.approx(least, abs=0.01)
 
 

@@ -92,7 +92,7 @@ def groups(counts):
     [
         (lambda y, F: jnp.exp(-(2 * y - 1) * F), [[45, 5], [15, 35]]),
         (tj.losses.focal(), [[45, 5], [15, 35]]),
-        (lambda y, F: jnp.sum((jax.nn.one_hot(y, 3) - F) ** 2), [[35, 10, 5], [5, 15, 30]]),
+        (lambda y, F: jnp.sum(((jnp.arange(3) == y) - F) ** 2), [[35, 10, 5], [5, 15, 30]]),
     ],
 )
 def test_probabilities_are_true_under_any_loss(loss, counts):
