@@ -7,7 +7,8 @@ import numpy as np
 from taylorjax.boosting.cluster import Cluster
 from taylorjax.boosting.formulas import scramble
 from taylorjax.boosting.kernels import portable_tables
-from taylorjax.boosting.kernels.cpu import tables as cpu_tables
+from taylorjax.boosting.kernels.cpu import binning as cpu_binning
+from taylorjax.boosting.kernels.cpu.threads import in_threads
 from taylorjax.boosting.layout import MISSING, Binning, Columns
 from taylorjax.boosting.tables import Schema
 
@@ -115,7 +116,14 @@ def unstack(binning: Binning) -> list[BinnedColumn]:
 
 
 def in_edge_sample(ids: np.ndarray, cluster: Cluster) -> np.ndarray:
-    return np.flatnonzero(scramble(ids, 1) < 2**31 * EDGE_ROWS / cluster.total(len(ids)))
+    """Positions in the sorted `ids` of a sample that takes one random row from each run of rows."""
+    stride = -(-cluster.total(len(ids)) // EDGE_ROWS)
+    if stride == 1 or not len(ids):
+        return np.arange(len(ids))
+    runs = np.arange(ids[0] // stride, ids[-1] // stride + 1)
+    wanted = runs * stride + scramble(runs, 1) % stride
+    places = np.searchsorted(ids, wanted).clip(max=len(ids) - 1)
+    return places[ids[places] == wanted]
 
 
 def _numeric_columns(
@@ -144,7 +152,7 @@ def _numeric_columns(
 
     return [
         column
-        for part in cpu_tables.in_threads(bin_features, len(features), 10 * len(sample))
+        for part in in_threads(bin_features, len(features), 10 * len(sample) * (len(sample) > 30_000))
         for column in part
     ]
 
@@ -152,7 +160,7 @@ def _numeric_columns(
 def _extremes(values: Any, rows: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each feature's least and greatest value in these rows, and whether any is missing."""
     if isinstance(values, np.ndarray):
-        return cpu_tables.extremes(values, rows)
+        return cpu_binning.extremes(values, rows)
     return tuple(map(np.asarray, portable_tables.extremes(values, rows)))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from taylorjax.boosting.binning import BinnedColumn, category_codes, choose_bins, stack
 from taylorjax.boosting.cluster import Cluster
 from taylorjax.boosting.kernels import portable_tables
-from taylorjax.boosting.kernels.cpu import tables as cpu_tables
+from taylorjax.boosting.kernels.cpu import binning as cpu_binning
 from taylorjax.boosting.ranking import ranked_columns
 from taylorjax.boosting.tables import Schema
 
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
     @property
     def ids(self) -> np.ndarray:
-        return self.rows + self.first_id
+        return self.rows + self.first_id if self.first_id else self.rows
 
     def take(self, array: Any) -> Any:
         return array if len(self.rows) == len(array) else array[self.rows]
@@ -48,7 +48,7 @@ def capacity_for(rows: int, cluster: Cluster) -> int:
 
 def padded(arrays: list[np.ndarray], capacity: int, fill: Any) -> np.ndarray:
     """The arrays one after another, then `fill` up to `capacity` rows."""
-    out, end = cpu_tables.aligned_zeros((capacity, *arrays[0].shape[1:]), arrays[0].dtype), 0
+    out, end = cpu_binning.aligned_zeros((capacity, *arrays[0].shape[1:]), arrays[0].dtype), 0
     for array in arrays:
         out[end : end + len(array)] = array
         end += len(array)
@@ -80,9 +80,9 @@ def bin_parts(
         blocks = [part.take(portable_tables.bin_values(part.values, binning)) for part in parts]
         blocks.append(jnp.zeros((capacity - sum(map(len, blocks)), len(columns)), jnp.uint8))
         return columns, jnp.concatenate(blocks).T
-    binned, start = cpu_tables.aligned_zeros((len(columns), capacity), np.uint8), 0
+    binned, start = cpu_binning.aligned_zeros((len(columns), capacity), np.uint8), 0
     for part in parts:
-        cpu_tables.bin_rows(part.values, part.rows, binning, binned, start)
+        cpu_binning.bin_rows(part.values, part.rows, binning, binned, start)
         start += len(part.rows)
     for index, bins in own_bins.items():
         binned[index, : len(bins)] = bins

@@ -1,5 +1,6 @@
 """`boost`: choose the number of rounds, train, and assemble the forest."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,9 +12,12 @@ from taylorjax.boosting.dataset import Part
 from taylorjax.boosting.forest import Forest
 from taylorjax.boosting.formulas import scramble
 from taylorjax.boosting.job import Job, read_job
+from taylorjax.boosting.kernels.cpu import CpuKernels
+from taylorjax.boosting.kernels.cpu.threads import thread_count
 from taylorjax.boosting.options import Options, most_rounds
+from taylorjax.boosting.preparation import begin
 from taylorjax.boosting.ranking import fold_of
-from taylorjax.boosting.training import Run, begin
+from taylorjax.boosting.training import Run
 from taylorjax.progress import progress_bar
 
 FOLDS = 5
@@ -135,7 +139,14 @@ def _choose_rounds(job: Job, runs: list[Run]) -> tuple[int, np.ndarray | None]:
         int(np.clip(HORIZON / options.learning_rate, 1000, 20_000)),
         most_rounds(options.max_depth, job.outputs) // FOLDS,
     )
-    with progress_bar(None, "choosing rounds", "round") as bar:
+    side_by_side = runs[0].plan.kernels == CpuKernels(threads=1)
+    pool = ThreadPoolExecutor(thread_count() if side_by_side else 1)
+
+    def advance(run: Run) -> None:
+        with jax.enable_x64(True):  # the setting belongs to a thread
+            run.advance(min(patience // 2, limit - run.rounds))
+
+    with pool, progress_bar(None, "choosing rounds", "round") as bar:
         while True:
             curve = _held_out_curve(runs)
             # Where to stop depends on the curve alone, not on how the rounds happened to be chunked.
@@ -145,8 +156,9 @@ def _choose_rounds(job: Job, runs: list[Run]) -> tuple[int, np.ndarray | None]:
                 curve = curve[: np.argmax(stalled) + patience + 1 if stalled.any() else limit + 1]
                 return int(np.nanargmin(curve)), curve
             bar.update(len(curve) - 1 - bar.n)
-            behind = min(runs, key=lambda run: run.rounds)
-            behind.advance(min(patience // 2, limit - behind.rounds))
+            behind = [run for run in runs if run.rounds < min(len(curve) + patience // 4, limit)]
+            # The first chunk compiles, which every thread would otherwise do for itself.
+            list((pool.map if side_by_side and len(curve) > 1 else map)(advance, behind))
 
 
 def _held_out_curve(runs: list[Run]) -> np.ndarray:

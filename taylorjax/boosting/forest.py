@@ -12,7 +12,7 @@ import numpy as np
 
 from taylorjax.boosting import explanation, export, forest_file
 from taylorjax.boosting.kernels import portable_tables
-from taylorjax.boosting.kernels.cpu import tables as cpu_tables
+from taylorjax.boosting.kernels.cpu import walking
 from taylorjax.boosting.layout import Binning, Trees
 from taylorjax.boosting.options import whole_number
 from taylorjax.boosting.tables import Schema, matrix_of, on_device, read_table
@@ -82,7 +82,7 @@ class Forest:
                 return np.array(self._sums_in_jax(values.view(), count))
         start, binning, walk = self._on_host
         sums = np.repeat(start[:, None], len(values), axis=1)
-        cpu_tables.add_scores(values, binning, walk, count, sums)
+        walking.add_scores(values, binning, walk, count, sums)
         return sums
 
     def predict_response(self, X: Any, trees: int | None = None) -> Any:
@@ -138,10 +138,10 @@ class Forest:
         )
 
     @functools.cached_property
-    def _on_host(self) -> tuple[np.ndarray, Binning, cpu_tables.Walk]:
+    def _on_host(self) -> tuple[np.ndarray, Binning, walking.Walk]:
         # Copies are plain writable arrays whatever the leaves were, so the kernels compile for one type.
         start, binning, trees = jax.tree.map(np.array, (self.start, self.binning, self.trees))
-        return start, binning, cpu_tables.plan_walk(trees)
+        return start, binning, walking.plan_walk(trees)
 
 
 def _table_of_one_row(X: Any, features: int) -> Any:

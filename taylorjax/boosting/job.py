@@ -24,6 +24,7 @@ class Job:
     traced: Frozen | None  # None for a loss that couples rows, which is traced for each number of rows
     example: Any  # a row of y, to pad with
     outputs: int
+    cells: int  # of X, on all processes
     schema: tables.Schema
     options: Options
     monotone: np.ndarray
@@ -112,6 +113,7 @@ def read_job(
         traced=traced,
         example=next(example for some in examples for example in some),
         outputs=outputs,
+        cells=int(rows[0]) * len(schema.features),
         schema=schema,
         options=options.with_defaults(counted[0], len(schema.features), loss.couples_rows),
         monotone=signs,

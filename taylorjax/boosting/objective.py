@@ -1,6 +1,7 @@
 """A user's loss on all the rows, with its first two derivatives by autodiff."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from taylorjax.tracing import Frozen, freeze
 
 # Exact derivatives of a loss that couples rows cost a pass for each row.
 MAX_COUPLED_ROWS = 50_000
+# With more outputs, Hessians are taken a column at a time, so that memory grows with outputs, not its square.
+FEW_OUTPUTS = 8
 
 
 @jax.tree_util.register_dataclass
@@ -27,24 +30,27 @@ class RowObjective:
     mixing: Any = None
 
     def losses(self, F: Any) -> Any:
-        return _apply(jax.vmap(self.loss, (0, -1)), self.loss, self.y, F, self.mixing)
+        return jax.vmap(self._row_loss, (0, 1))(self.y, F)
 
     def evaluate(self, F: Any) -> tuple[Any, Any, Any]:
         """Each row's loss, its gradient, and the diagonal of its Hessian."""
-        if len(F) == 1:
-            first = jax.vmap(
-                jax.value_and_grad(lambda y, F: _apply(self.loss, self.loss, y, F[None], None), 1)
-            )
-            (loss, g), (_, h) = jax.jvp(lambda F: first(self.y, F), (F[0],), (jnp.ones_like(F[0]),))
-            return loss, g[None], h[None]
+        if len(F) <= FEW_OUTPUTS:
+            return jax.vmap(self._of_row, (0, 1), (0, 1, 1))(self.y, F)
         (g, loss), times_hessian = jax.linearize(lambda F: _gradient(self, F), F)
 
         def diagonal(output: Any) -> Any:
             return times_hessian(jnp.broadcast_to(_unit(F, output), F.shape))[0][output]
 
-        if len(F) <= 3:
-            return loss, g, jnp.stack([diagonal(output) for output in range(len(F))])
         return loss, g, lax.map(diagonal, jnp.arange(len(F)))
+
+    def _row_loss(self, y: Any, F: Any) -> Any:
+        return _apply(self.loss, self.loss, y, F, self.mixing)
+
+    def _of_row(self, y: Any, F: Any) -> tuple[Any, Any, Any]:
+        (loss, g), change = jax.linearize(functools.partial(jax.value_and_grad(self._row_loss, 1), y), F)
+        if len(F) == 1:
+            return loss, g, change(jnp.ones(1))[1]
+        return loss, g, jnp.diag(jax.vmap(change)(jnp.eye(len(F)))[1])
 
 
 @jax.tree_util.register_dataclass
@@ -175,7 +181,7 @@ def _unit(F: Any, output: Any) -> Any:
 
 def _apply(function: Any, loss: Frozen, y: Any, F: Any, mixing: Any) -> Any:
     if mixing is not None:
-        F = (F[:, None] * mixing[:, :, None]).sum(0)
+        F = (F[:, None] * mixing).sum(0)
     F = _off_zero(F.astype(loss.program.jaxpr.invars[-1].aval.dtype))  # type: ignore[attr-defined]
     return function(y, F[0] if len(F) == 1 else F).astype(jnp.float64)
 

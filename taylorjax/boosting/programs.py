@@ -13,14 +13,20 @@ from taylorjax.boosting import rounds
 from taylorjax.boosting.cluster import row_spec
 from taylorjax.boosting.layout import Totals
 from taylorjax.boosting.objective import hessian_column
-from taylorjax.boosting.rounds import Progress, Rows, Scores, Settings
+from taylorjax.boosting.state import Progress, Rows, Scores, Settings, full_sample
 from taylorjax.boosting.tree import Plan
 
+# XLA passes that slow these programs: hoisting keeps more arrays of all the rows alive, splitting sums over a few
+# leaves only adds kernels, and library calls stop a row's few outputs from being fused. Unknown names are ignored.
+_SKIPPED_PASSES = "while-loop-invariant-code-motion,tree_reduction_rewriter,dot-library-rewriter"
+_compile = functools.partial(
+    jax.jit, static_argnums=(0, 1), compiler_options={"xla_disable_hlo_passes": _SKIPPED_PASSES}
+)
 _SAME = PartitionSpec()
 _SCORES = Scores(row_spec(1), row_spec(0), row_spec(1), row_spec(1))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@_compile
 def evaluate(plan: Plan, mesh: Mesh | None, rows: Rows, F: Any) -> tuple[Scores, Totals]:
     """The loss and its derivatives at F, which is (outputs, rows) or one constant for each output."""
 
@@ -30,21 +36,21 @@ def evaluate(plan: Plan, mesh: Mesh | None, rows: Rows, F: Any) -> tuple[Scores,
     return _sharded(run, mesh, rows, (row_spec(1) if F.ndim > 1 else _SAME,), (_SCORES, _SAME))(rows, F)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@_compile
 def summed_hessian(plan: Plan, mesh: Mesh | None, rows: Rows, F: Any) -> Any:
     """The Hessian of the training loss with respect to a constant score."""
 
     def run(rows: Rows, F: Any) -> Any:
         def column(output: Any) -> Any:
             change = hessian_column(rows.objective, _for_all(rows, F), output)
-            return plan.totals(change[0], change, change, rows.weight, rounds.full_sample(rows)).gradient
+            return plan.totals(change[0], change, change, rows.weight, full_sample(rows)).gradient
 
         return lax.map(column, jnp.arange(len(F)))
 
     return _sharded(run, mesh, rows, (_SAME,), _SAME)(rows, F)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)
+@functools.partial(_compile, donate_argnums=5)
 def run_rounds(
     plan: Plan,
     mesh: Mesh | None,

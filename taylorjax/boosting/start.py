@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taylorjax.boosting.layout import Totals
-from taylorjax.boosting.rounds import is_flat
+from taylorjax.boosting.state import is_flat
 
 MAX_SWEEPS = 40
 # Outputs are decorrelated when the scaled mean Hessian has an eigenvalue between these. Below the range, the

@@ -25,7 +25,7 @@ def read_target(y: Any, rows: int | None, name: str = "y") -> Any:
 
 def read_weights(weights: Any, rows: int, name: str = "weights") -> np.ndarray:
     if weights is None:
-        return np.ones(rows)
+        return np.broadcast_to(1.0, rows)
     values = read_target(weights, rows, name)
     if isinstance(values, dict) and len(values) == 1:
         (values,) = values.values()

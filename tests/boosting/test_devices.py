@@ -21,11 +21,11 @@ def fit(loss, rows=slice(None), **options):
 
 def test_two_devices_give_the_one_device_model(run_script):
     source = """
-from taylorjax.boosting import training
+from taylorjax.boosting import preparation
 from taylorjax.boosting.kernels.portable import PortableKernels
 loss = tj.losses.quantile(0.3)
 one, two = fit(loss, rounds=9, subsample=0.7), fit(loss, rounds=9, subsample=0.7, devices=2)
-training.choose_kernels = lambda job: PortableKernels()
+preparation.choose_kernels = lambda job: PortableKernels()
 print(np.abs(one - two).max(), np.abs(one - fit(loss, rounds=9, subsample=0.7, devices=2)).max(), one.std())
 """
     *differences, spread = map(

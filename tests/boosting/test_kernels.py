@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import taylorjax as tj
-from taylorjax.boosting import programs, training
+from taylorjax.boosting import preparation, programs
 from taylorjax.boosting.kernels import portable_tables
 from taylorjax.boosting.kernels.cpu import CpuKernels, ffi
 from taylorjax.boosting.kernels.portable import PortableKernels
@@ -27,7 +27,7 @@ def mixed_table(rows=6000, numbers=9):
 
 
 def fit_with(kernels, monkeypatch, *args, **options):
-    monkeypatch.setattr(training, "choose_kernels", lambda job: kernels)
+    monkeypatch.setattr(preparation, "choose_kernels", lambda job: kernels)
     with jax.default_device(jax.devices("cpu" if isinstance(kernels, CpuKernels) else None)[0]):
         return tj.boost(*args, **options)
 

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct as Fresh
 
-from taylorjax.boosting.kernels.cpu import ffi, histograms, splits, sums, tables
+from taylorjax.boosting.kernels.cpu import binning, ffi, histograms, splits, sums
 from taylorjax.boosting.kernels.cpu import rows as row_kernels
 from taylorjax.boosting.kernels.cpu.rows import Bins, Rows
 from taylorjax.boosting.layout import BINS, Coding, Columns, Growth, Rules, Totals
 
+# A table this small stays in cache, so passing over its rows once for each word costs little.
+CACHED_WORDS = 200_000
 MIN_BLOCK, MAX_BLOCK = 1 << 10, 1 << 15
 
 
@@ -38,7 +40,7 @@ class CpuKernels:
 
     def arrange(self, columns: Any) -> Bins:
         columns = np.asarray(columns)
-        return Bins(columns, tables.as_words(columns))
+        return Bins(columns, binning.as_words(columns))
 
     def totals(self, loss: Any, g: Any, h: Any, weight: Any, sample: Any) -> Any:
         return self._sum(sums.totals, (loss, g, h, weight, sample), (len(g), len(Totals._fields)))
@@ -68,7 +70,8 @@ class CpuKernels:
     def histograms(
         self, store: Any, rows: Rows, bins: Bins, columns: Columns, tree: Growth, rules: Rules, level: Any
     ) -> Any:
-        reads = bins.words, rows, columns.bin_count, tree, rules, jnp.int64(level)
+        in_cache = np.bool_(bins.words.size < CACHED_WORDS)
+        reads = bins.words, rows, columns.bin_count, tree, rules, jnp.int64(level), in_cache
         tasks, width = (
             min(self.tasks, 2 * self.threads),
             min(store.shape[1], histograms.LINE * histograms.GROUP),

@@ -23,6 +23,12 @@ inner = register_jitable(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
 
+@inlined
+def share(count: int, task: int, tasks: int) -> range:
+    """One task's stretch of `range(count)`."""
+    return range(count * task // tasks, count * (task + 1) // tasks)
+
+
 def cached(decorator: Callable[..., Any], function: Any, variant: str = "", **bound: Any) -> Any:
     """Compile `function` through Numba's disk cache, with `bound` added to its globals.
 

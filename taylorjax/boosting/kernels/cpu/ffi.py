@@ -8,6 +8,7 @@ cores, and that any number of fits can run at once.
 import functools
 import hashlib
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,6 +40,7 @@ _KEY, _THREADS, _STAGES, _ENDS = range(4)
 # Words of a job, which threads share. It lives on the heap, because a helper may wake after the call is over.
 _NEXT, _DONE, _TOTAL, _OWNERS, _FRAME, _PLAN, _ENTRY, _REQUEST = range(8)
 _REQUEST_WORDS = 5
+_TAKEN = _REQUEST + _REQUEST_WORDS  # then, for each stage, the tasks taken from the back and from the front
 
 # Pairs of a key and a function's address. Programs name kernels by key, because XLA's collectives hang unless
 # every process compiles the very same program, and addresses differ.
@@ -50,8 +52,9 @@ _DIRECTORY_SYMBOL = "taylorjax_directory"
 llvmlite.binding.add_symbol(_DIRECTORY_SYMBOL, _directory.ctypes.data)
 _loaded: list[Any] = []  # the directory and XLA keep only addresses
 
-_malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+_calloc = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
+_yield = types.ExternalFunction("SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32())
 _kernel: Any = None  # these two are bound anew for each compiled kernel
 _arguments: Any = None
 
@@ -94,7 +97,17 @@ def _look_up(key: int) -> int:
 
 
 @inner
-def _work(job: int) -> None:
+def _wait(job: int, done: int) -> None:
+    spins = 0
+    while peek(job, _DONE) < done:
+        spins += 1
+        if spins > 20_000:  # the thread that we wait for may need this core
+            _yield()
+
+
+@inner
+def _work(job: int, from_front: bool) -> None:
+    """Helpers take a stage's tasks from the back, so the caller keeps meeting the rows that it has in cache."""
     while True:
         task = fetch_add(job, _NEXT, 1)
         if task >= peek(job, _TOTAL):
@@ -103,10 +116,11 @@ def _work(job: int) -> None:
         while task >= peek(plan, _ENDS + stage):
             first = peek(plan, _ENDS + stage)
             stage += 1
-        while peek(job, _DONE) < first:
-            pass
+        _wait(job, first)
         tasks = peek(plan, _ENDS + stage) - first
-        call_address(peek(job, _ENTRY), (peek(job, _FRAME), stage, task - first, tasks))
+        taken = fetch_add(job, _TAKEN + 2 * stage + from_front, 1)
+        task = taken if from_front else tasks - 1 - taken
+        call_address(peek(job, _ENTRY), (peek(job, _FRAME), stage, task, tasks))
         fetch_add(job, _DONE, 1)
 
 
@@ -117,7 +131,7 @@ def _release(job: int) -> None:
 
 
 def _help(job: int) -> int:
-    _work(job)
+    _work(job, False)
     _release(job)
     return 0
 
@@ -130,7 +144,7 @@ def _handle(frame: int) -> int:
     plan = peek(peek(peek(frame, FRAME_INPUTS), 0), BUFFER_DATA)
     total = peek(plan, _ENDS + peek(plan, _STAGES) - 1)
     threads = min(peek(plan, _THREADS), total)
-    job = _malloc(8 * (_REQUEST + _REQUEST_WORDS))
+    job = _calloc(_TAKEN + 2 * peek(plan, _STAGES), 8)
     request = (8 * _REQUEST_WORDS, 0, peek(frame, FRAME_CONTEXT), _look_up(_HELPER_KEY), job)
     for index, word in enumerate((0, 0, total, threads, frame, plan, _look_up(peek(plan, _KEY))) + request):  # noqa: RUF005
         poke(job, index, word)
@@ -138,9 +152,8 @@ def _handle(frame: int) -> int:
         if call_address(peek(peek(frame, FRAME_API), API_SCHEDULE), (job + 8 * _REQUEST,)) != 0:
             _release(job)
     # This thread works too and waits only for tasks that have begun, so a busy pool cannot block it.
-    _work(job)
-    while peek(job, _DONE) < total:
-        pass
+    _work(job, True)
+    _wait(job, total)
     _release(job)
     return 0
 

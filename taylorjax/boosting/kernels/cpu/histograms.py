@@ -53,26 +53,32 @@ def histograms(
     tree: Growth,
     rules: Rules,
     level: int,
+    in_cache: bool,
     store: Any,
     spill: Spill,
 ) -> None:
-    """In stage 0 each task counts an equal stretch of all the work. Stage 1 adds up what tasks shared."""
+    """In stage 0 each task counts an equal stretch of all the work. Stage 1 adds up what tasks shared.
+
+    The work runs through the columns in order, so a thread keeps its columns from level to level. A table that
+    is `in_cache` is read where it lies, a word at a time; a larger one is gathered, a cache line at a time.
+    """
+    line = 1 if in_cache else LINE
     if stage == 1:
         for other in range(len(spill.place)):
             node, first = spill.place[other, 0], spill.place[other, 1]
             if node >= 0:
-                for k in range(task, min(LINE * GROUP, len(bin_count) - first), tasks):
+                for k in range(task, min(line * GROUP, len(bin_count) - first), tasks):
                     add_histogram(store[node, first + k], spill.histogram[other, k], bin_count[first + k], 1)
         return
-    first, lines = (1 << level) >> 1, (words.shape[1] + LINE - 1) // LINE
+    first = (1 << level) >> 1
     costs, total = np.zeros(max(first, 1), np.int64), 0
     for parent in range(len(costs)):
         if may_split(parent, level, tree, rules):  # the heavier of the pair
             costs[parent] = NODE_COST
             for spans in rows.spans:
                 costs[parent] += spans[SAMPLED, first + parent, 1] - spans[SAMPLED, first + parent, 0]
-            total += lines * costs[parent]
-    groups = min(LINE, words.shape[1])
+            total += len(bin_count) * costs[parent]
+    groups = min(line, words.shape[1])
     room = np.empty(groups * GROUP * BINS * 2 + 8, np.int64)
     tables = room[8 - np.int64(room.ctypes.data % U(64)) // 8 :][: len(room) - 8].reshape(
         groups, GROUP, BINS, 2
@@ -80,24 +86,52 @@ def histograms(
     scratch = _Scratch(np.empty((groups, BATCH + 8), np.uint64), np.empty((BATCH, 2), np.int64), tables)
     begin, end = total * task // tasks, total * (task + 1) // tasks
     spill.place[task, 0] = -1
-    for line in range(lines):
-        span = slice(line * LINE * GROUP, (line + 1) * LINE * GROUP)
+    for word in range(0, words.shape[1], line):
+        span = slice(word * GROUP, (word + line) * GROUP)
+        counts = bin_count[span]
         for parent in range(len(costs)):
-            if max(begin, 0) < min(end, costs[parent]):
-                node, skip, stop = (
-                    first + parent,
-                    max(begin - NODE_COST, 0),
-                    min(end, costs[parent]) - NODE_COST,
-                )
-                if begin > 0:
+            low, high = begin // len(counts), min(end // len(counts), costs[parent])
+            if max(low, 0) < high:
+                node = first + parent
+                if low > 0:
                     spill.place[task, 0], spill.place[task, 1] = node, span.start
-                out = spill.histogram[task] if begin > 0 else store[node][span]
-                _count_node(words, line * LINE, rows, node, skip, stop, bin_count[span], scratch, out)
-            begin, end = begin - costs[parent], end - costs[parent]
+                out = spill.histogram[task] if low > 0 else store[node][span]
+                skip, stop = max(low - NODE_COST, 0), high - NODE_COST
+                if in_cache:
+                    _count_in_place(words, word, rows, node, skip, stop, counts, tables[0], out)
+                else:
+                    _count_gathered(words, word, rows, node, skip, stop, counts, scratch, out)
+            begin, end = begin - len(counts) * costs[parent], end - len(counts) * costs[parent]
+
+
+@inlined
+def _stretch(rows: Rows, block: int, node: int, skip: int, stop: int) -> tuple[Any, int, int]:
+    """The block's part of the node's rows from `skip` to `stop`, and those two as the next block sees them."""
+    begin, end = rows.spans[block, SAMPLED, node, 0], rows.spans[block, SAMPLED, node, 1]
+    order = rows.order[block][begin + max(skip, 0) : min(begin + max(stop, 0), end)]
+    return order, skip - (end - begin), stop - (end - begin)
 
 
 @inner
-def _count_node(
+def _count_in_place(
+    words: Any, word: int, rows: Rows, node: int, skip: int, stop: int, counts: Any, table: Any, out: Any
+) -> None:
+    _clear(table, counts)
+    for block in range(len(rows.order)):
+        order, skip, stop = _stretch(rows, block, node, skip, stop)
+        if len(order):
+            own, coded = words[block * rows.order.shape[1] :], rows.coded[block * rows.order.shape[1] :]
+            row, value = order[0], own[order[0], U(word)]
+            for following in order[1:]:
+                next_value = own[following, U(word)]  # loaded before the stores, so as not to wait for them
+                add_word(table, value, coded, row, len(counts))
+                row, value = following, next_value
+            add_word(table, value, coded, row, len(counts))
+    _accumulate(table, counts, out)
+
+
+@inner
+def _count_gathered(
     words: Any,
     word: int,
     rows: Rows,
@@ -108,29 +142,23 @@ def _count_node(
     scratch: _Scratch,
     out: Any,
 ) -> None:
-    """The histogram of the node's rows from `skip` to `stop`, in the columns that start at `word`."""
     groups, filled, fresh = (len(counts) + GROUP - 1) // GROUP, 0, True
     for block in range(len(rows.order)):
-        begin, end = rows.spans[block, SAMPLED, node, 0], rows.spans[block, SAMPLED, node, 1]
-        position, last, offset = begin + max(skip, 0), min(begin + stop, end), block * rows.order.shape[1]
-        skip, stop = skip - (end - begin), stop - (end - begin)
-        while position < last:
+        order, skip, stop = _stretch(rows, block, node, skip, stop)
+        offset = block * rows.order.shape[1]
+        while len(order):
             if filled == BATCH:
                 for group in range(groups):
+                    own = counts[group * GROUP :][:GROUP]
                     _count_batch(
-                        scratch.tables[group],
-                        fresh,
-                        counts[group * GROUP :][:GROUP],
-                        scratch.words[group],
-                        scratch.coded,
-                        filled,
+                        scratch.tables[group], fresh, own, scratch.words[group], scratch.coded, filled
                     )
                 filled, fresh = 0, False
-            order = rows.order[block][position : min(last, position + BATCH - filled)]
+            batch, order = order[: BATCH - filled], order[BATCH - filled :]
             _gather(
-                words[offset:], word, groups, rows.coded[offset:], order, scratch.words, scratch.coded, filled
+                words[offset:], word, groups, rows.coded[offset:], batch, scratch.words, scratch.coded, filled
             )
-            position, filled = position + len(order), filled + len(order)
+            filled += len(batch)
     for group in range(groups):
         # A small node needs only one table, which then stays in the first-level cache.
         table, own = scratch.tables[0 if fresh else group], counts[group * GROUP :][:GROUP]
@@ -158,23 +186,20 @@ def _gather(
 @inner
 def _count_batch(table: Any, fresh: bool, counts: Any, words: Any, coded: Any, size: int) -> None:
     if fresh:
-        for k in range(len(counts)):
-            for b in range(U(counts[k])):
-                table[k, b, 0] = table[k, b, 1] = 0
-            table[k, MISSING, 0] = table[k, MISSING, 1] = 0
-    if len(counts) == GROUP:
-        _count_rows(table, words, coded, size, GROUP)
-    else:
-        _count_rows(table, words, coded, size, len(counts))
+        _clear(table, counts)
+    word = words[0]
+    for i in range(U(size)):
+        following = words[i + U(1)]
+        add_word(table, word, coded, i, len(counts))
+        word = following
 
 
 @inlined
-def _count_rows(table: Any, words: Any, coded: Any, size: int, width: int) -> None:
-    word = words[0]
-    for i in range(U(size)):
-        following = words[i + U(1)]  # loaded before the stores, so that it need not wait for them
-        add_word(table, word, coded, i, width)
-        word = following
+def _clear(table: Any, counts: Any) -> None:
+    for k in range(len(counts)):
+        for b in range(U(counts[k])):
+            table[k, b, 0] = table[k, b, 1] = 0
+        table[k, MISSING, 0] = table[k, MISSING, 1] = 0
 
 
 @inlined

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taylorjax.boosting import formulas
-from taylorjax.boosting.kernels.cpu.compiling import inlined, inner
+from taylorjax.boosting.kernels.cpu.compiling import inlined, inner, share
 from taylorjax.boosting.kernels.cpu.intrinsics import copy_shuffled
 from taylorjax.boosting.layout import BINS, NO_SPLIT, Coding
 
@@ -40,7 +40,7 @@ def start(
     stage: int, task: int, tasks: int, g: Any, h: Any, sample: Any, coding: Coding, rows: Rows, sums: Any
 ) -> None:
     size = rows.order.shape[1]
-    for block in range(task, len(rows.order), tasks):
+    for block in share(len(rows.order), task, tasks):
         part = slice(block * size, (block + 1) * size)
         weights, order = sample[part], rows.order[block]
         sums[block, 0], sums[block, 1] = _encode(
@@ -101,7 +101,7 @@ def partition(
         return
     count, size = 1 << (level - 1), order.shape[1]
     table, spare = _unpacked(moves, level - 1), np.empty(size + 8, np.uint16)
-    for block in range(task, len(order), tasks):
+    for block in share(len(order), task, tasks):
         for node in range(count):
             if column[count + node] == NO_SPLIT:
                 continue
@@ -149,7 +149,7 @@ def leaves(
     count, size = len(column) // 2, order.shape[1]
     level = int(np.log2(count) + 0.5)
     table = _unpacked(moves, level)
-    for block in range(task, len(order), tasks):
+    for block in share(len(order), task, tasks):
         out, positions = leaf[block * size :], order[block]
         for node in range(count):
             values, moved = columns[max(column[count + node], 0)][block * size :], table[node]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taylorjax.boosting import formulas
-from taylorjax.boosting.kernels.cpu.compiling import inlined, inner
-from taylorjax.boosting.kernels.cpu.histograms import GROUP, add_histogram, may_split
+from taylorjax.boosting.kernels.cpu.compiling import inlined, inner, share
+from taylorjax.boosting.kernels.cpu.histograms import add_histogram, may_split
 from taylorjax.boosting.layout import BINS, MISSING, Columns, Growth, Rules
 
 U = np.uint64
@@ -47,21 +47,20 @@ def split(
         np.empty((2, BINS)), np.empty(BINS, np.int64), np.empty(BINS), np.empty((BINS, 2), np.int64)
     )
     if stage == 1:
-        for node in range(task, 1 << level, tasks):
+        for node in share(1 << level, task, tasks):
             if may_split(node, level, tree, rules):
                 _make_split(node, level, store[node], best[node], columns, tree, rules, scratch)
         return
     first, width = (1 << level) >> 1, store.shape[1]
-    groups = (width + GROUP - 1) // GROUP
-    for unit in range(task, max(first, 1) * groups, tasks):
-        parent, group = divmod(unit, groups)
+    span = share(width, task, tasks)
+    for parent in range(max(first, 1)):
         if not may_split(parent, level, tree, rules):
             continue
         heavy, light = _node(parent, tree, rules), _node(first + parent, tree, rules)
         heavy_start = formulas.window_start(parent, level, rules)
         light_start = formulas.window_start(first + parent, level, rules)
         both = level > 0 and may_split(first + parent, level, tree, rules)
-        for column in range(group * GROUP, min((group + 1) * GROUP, width)):
+        for column in span:
             bins, unordered, sign = (
                 columns.bin_count[column],
                 columns.unordered[column],

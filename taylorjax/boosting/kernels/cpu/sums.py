@@ -6,7 +6,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from taylorjax.boosting import formulas
-from taylorjax.boosting.kernels.cpu.compiling import OPTIONS, inner
+from taylorjax.boosting.kernels.cpu.compiling import OPTIONS, inner, share
 
 CHUNK = 8192
 
@@ -27,7 +27,7 @@ def totals(
     if stage == 1:
         _add_chunks(parts, out)
         return
-    for unit in range(task, len(parts) * len(g), tasks):
+    for unit in share(len(parts) * len(g), task, tasks):
         chunk, output = divmod(unit, len(g))
         rows = slice(chunk * CHUNK, (chunk + 1) * CHUNK)
         _chunk_totals(
@@ -60,7 +60,7 @@ def leaf_sums(
     if stage == 1:
         _add_chunks(parts, out)
         return
-    for unit in range(task, len(parts) * len(g), tasks):
+    for unit in share(len(parts) * len(g), task, tasks):
         chunk, output = divmod(unit, len(g))
         sums, node, slope = parts[chunk, output].reshape(-1), leaf[output], g[output]
         sums[:] = 0

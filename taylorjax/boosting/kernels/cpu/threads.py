@@ -1,0 +1,40 @@
+"""Python's threads, for the kernels that run outside the round loop."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+
+# Below this many steps, starting threads costs more than it saves.
+THREADED_WORK = 1_000_000
+
+
+def thread_count() -> int:
+    """The cores that this process may use, within the limits set for OpenMP and for Numba."""
+    limits = [numba.config.NUMBA_NUM_THREADS]  # type: ignore[attr-defined]
+    openmp = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
+    if openmp.isdigit():
+        limits.append(int(openmp))
+    try:
+        numba.threading_layer()  # raises unless something, such as set_num_threads, has started Numba's pool
+        limits.append(numba.get_num_threads())
+    except ValueError:
+        pass
+    return max(1, min(limits))
+
+
+def in_threads(function: Callable[[slice], Any], count: int, cost: float) -> list[Any]:
+    """Call `function` on consecutive slices of `range(count)`, where an item takes `cost` steps."""
+    if count * cost < THREADED_WORK or (threads := min(thread_count(), count)) == 1:
+        return [function(slice(0, count))]
+    # Short pieces keep the threads evenly loaded and let Ctrl-C through.
+    pieces = min(count, threads * max(1, int(count * cost) // 100_000_000))
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(
+            pool.map(function, [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)])
+        )
+    finally:
+        pool.shutdown(cancel_futures=True)
