@@ -260,11 +260,16 @@ def _as_labels(y: Any) -> np.ndarray:
         for row in series.is_null().arg_true().head(1):
             raise ValueError(f"y is missing at row {row}; drop such rows")
         y = series.to_numpy()
-    labels = column_or_1d(y, warn=True)
+    # NumPy would turn a NaN in a list of strings into the label "nan".
+    labels = column_or_1d(np.array(y, dtype=object) if isinstance(y, list | tuple) else y, warn=True)
     for row in np.flatnonzero((labels != labels) | (labels.dtype == object and labels == None))[:1]:  # noqa: E711
         raise ValueError(f"y is missing at row {row}: it is NaN or None. Drop such rows")
-    if labels.dtype == object and all(isinstance(label, numbers.Real) for label in labels):
-        labels = np.array(labels.tolist())
+    if labels.dtype == object:
+        kinds = set(map(type, labels))
+        if all(issubclass(kind, numbers.Real | np.bool_) for kind in kinds):
+            labels = np.array(labels.tolist())
+        elif len({issubclass(kind, str) for kind in kinds}) > 1:
+            raise ValueError("y mixes strings with other labels; make them all one type")
     # Fractions are labels too, as half-star ratings are, unless they are as varied as measurements.
     if labels.dtype.kind == "f" and (np.isinf(labels).any() or len(np.unique(labels)) ** 2 > len(labels)):
         check_classification_targets(labels)

@@ -1,8 +1,8 @@
 """Pushing a truncated power series through a JAX program.
 
 Nesting `jvp` k times makes a program that grows like 3^k, and `jax.experimental.jet` knows only some
-operations. Here sums, products and quotients have rules of their own, and any other y = f(x) is solved from
-y' = jvp(f)(x, x'), which needs series that are one term shorter. So whatever has a `jvp` works.
+operations. Here sums, products, quotients and linear solves have rules of their own, and any other y = f(x)
+follows from y' = jvp(f)(x, x'), which needs series that are one term shorter. So whatever has a `jvp` works.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 # Linear in all their floating-point operands together.
 _LINEAR = {
@@ -113,6 +113,13 @@ def _apply(eqn: JaxprEqn, operands: list[Any], length: int) -> list[Any]:
         return [_product(eqn, operands[0], operands[1], length)]
     if name == "div":
         return [_quotient(_terms(operands[0], length), operands[1].terms)]
+    if name == "triangular_solve":
+        return _solve(
+            eqn, operands, 1, functools.partial(_triangular_product, **eqn.params), operands[:1], length
+        )
+    if name == "custom_linear_solve" and len(eqn.outvars) == 1:
+        product, counts = jaxpr_as_fun(eqn.params["jaxprs"].matvec), eqn.params["const_lengths"]
+        return _solve(eqn, operands, sum(counts), product, operands[: counts.matvec], length)
     if name == "pow" and isinstance(eqn.invars[1], Literal) and (power := eqn.invars[1].val) % 1 == 0:
         # The general rule ends in 0 · x^-1, which is NaN at zero.
         return _through(lambda x: [x ** int(power)], operands[:1], length)
@@ -145,6 +152,27 @@ def _quotient(a: Any, b: Any) -> _Series:
     return _Series(
         _long_division(*jnp.broadcast_arrays(*(x[(..., *[None] * (rank - x.ndim))] for x in (a, b))))
     )
+
+
+def _solve(
+    eqn: JaxprEqn, operands: list[Any], place: int, product: Any, matrix: list[Any], length: int
+) -> list[Any]:
+    """x such that `product(*matrix, x)` is the operand at `place`. Each term solves for what the earlier leave."""
+    b = _terms(operands[place], length)
+
+    def add_term(j: Any, x: Any) -> Any:
+        (reached,) = _through(product, [*matrix, _Series(x)], length)
+        return x.at[j].set(_call_with(eqn, operands, [place], b[j] - reached.terms[j])[0])
+
+    return [_Series(lax.fori_loop(0, length, add_term, jnp.zeros_like(b)))]
+
+
+def _triangular_product(a: Any, x: Any, **form: Any) -> list[Any]:
+    a = jnp.tril(a) if form["lower"] else jnp.triu(a)
+    a = jnp.where(np.eye(a.shape[-1], dtype=bool), 1, a) if form["unit_diagonal"] else a
+    a = a.mT if form["transpose_a"] else a
+    a = a.conj() if form["conjugate_a"] else a
+    return [a @ x if form["left_side"] else x @ a]
 
 
 def _integrate(eqn: JaxprEqn, operands: list[Any], varying: list[int], length: int) -> list[Any]:

@@ -40,7 +40,8 @@ def to_xgboost(forest: "Forest") -> Any:
         trees = jax.tree.map(lambda array: np.zeros((outputs, *array.shape[1:]), array.dtype), trees)
         trees.column[:] = LEAF
     nodes = breadth_first(trees, forest.binning)
-    _check_thresholds(nodes, forest)
+    if forest.binning.edges.dtype != np.float32:  # as after passing through `jit` with JAX_ENABLE_X64=0
+        _check_thresholds(nodes, forest)
     _check_values(nodes, forest)
 
     # XGBoost adds a tree to one output, so a tree that is mixed into several is written once for each.

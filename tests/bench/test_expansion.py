@@ -35,6 +35,11 @@ def recurrence(xp, t):
     return total + state
 
 
+def gaussian(t):
+    covariance, y = jnp.array([[t + 1, t / 2], [t / 2, t + 1]]), jnp.array([1.0, 2.0])
+    return jnp.log(jnp.diag(jnp.linalg.cholesky(covariance))).sum() + y @ jnp.linalg.solve(covariance, y)
+
+
 def scanned(t):
     def step(carry, a):
         state, count = carry
@@ -50,6 +55,7 @@ def scanned(t):
         (jax.nn.softplus, lambda z: np.log1p(np.exp(z))),
         (jax.scipy.special.gammaln, special.loggamma),
         (lambda t: jnp.arctan(t) * jnp.sqrt(t) + 2**t, lambda z: np.arctan(z) * np.sqrt(z) + 2**z),
+        (gaussian, lambda z: np.log((z + 1) ** 2 - z**2 / 4) / 2 + (5 + 3 * z) / ((z + 1) ** 2 - z**2 / 4)),
         (scanned, lambda z: recurrence(np, z)),
     ],
 )
