@@ -2,8 +2,8 @@
 
     python experiments/benchmarks/cutest.py RESULTS_FOLDER [--solvers taylorjax ...] [--seed 1]
 
-Every solver runs with its default tolerances and JAX's derivatives. Results are kept in the folder, one file a
-solver, and a run skips what is there already: delete a file to measure that solver again.
+Every solver has JAX's derivatives and its default tolerances (optimistix has none, and gets 1e-8). Results
+are kept in the folder, one file a solver; a run skips what is there, so delete a file to measure again.
 """
 
 import argparse
@@ -159,8 +159,10 @@ def measure(solver, case):
 
 
 def report(results):
-    """Solved: the best loss of any solver, or a strict local minimum. False success: claimed, not solved, and a
-    local search from there goes lower."""
+    """Solved: the best loss of any solver, or a strict local minimum.
+
+    False success: claimed, not solved, and a local search from there goes lower.
+    """
     ours = results["taylorjax"]
     best = {name: min(rows[name]["loss"] for rows in results.values() if name in rows) for name in ours}
     for title, bounded in (("unconstrained", False), ("bounded", True)):
@@ -174,9 +176,8 @@ def report(results):
                 print(f"{solver:14}{len(missed):9}{len(false):15}")
             if solver == "taylorjax":
                 for name in missed:
-                    print(
-                        f"    {name}: {rows[name]['note']}, loss {rows[name]['loss']:.6g}, best {best[name]:.6g}"
-                    )
+                    row = rows[name]
+                    print(f"    {name}: {row['note']}, loss {row['loss']:.6g}, best {best[name]:.6g}")
 
 
 def main(argv=None):

@@ -26,12 +26,17 @@ def _ours(loss, start, *args, **options):
     return tj.minimize(loss, start, args, **options).loss
 
 
+@functools.cache  # optimistix compiles again for every new function object
+def _with_packed_args(loss):
+    return lambda x, args: loss(x, *args)
+
+
 def _optimistix(loss, start, *args):
     import optimistix as optx
 
     solver = optx.BFGS(rtol=1e-8, atol=1e-8)
-    found = optx.minimise(lambda x, args: loss(x, *args), solver, start, args, max_steps=1000, throw=False)
-    return loss(found.value, *args)
+    found = optx.minimise(_with_packed_args(loss), solver, start, args, max_steps=1000, throw=False)
+    return found.state.f_info.f
 
 
 def _optax(loss, start, *args, gtol=1e-5, max_steps=1000):

@@ -35,7 +35,7 @@ def clock(call):
 
 
 def measure(calls, repeats):
-    """For each solver: its first time, its best warm time, and the share of its answers that match the best."""
+    """Each solver's first time, best warm time, and the share of its answers that match the best."""
     first = {name: clock(call) for name, call in calls.items()}
     warm = {name: [] for name in calls}
     for turn in range(repeats):
@@ -71,8 +71,9 @@ def main(argv=None):
     import optimistix
 
     jax.jit(jax.numpy.sin)(1.0)
+    tj.Newton()
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, optimistix {optimistix.__version__}")
-    print(f"{'':32}{'first':>10}{'warm':>13}{'best answer':>13}  default method: {tj.Newton()}")
+    print(f"{'':32}{'first':>10}{'warm':>13}{'best answer':>13}")
     for case in options.cases:
         if case == "nist_fits" and options.nist is None:
             print("nist_fits: skipped, since it needs --nist")

@@ -26,7 +26,7 @@ class Caveat(enum.IntEnum):
             "A parameter at a bound has no standard error; the others' are those with it held there.",
             "No standard errors: the curvature is singular, so the data do not identify every parameter. "
             "Remove or fix the redundant ones.",
-            "No standard errors: there are no more residuals than free parameters to estimate the noise from.",
+            "No standard errors: estimating the noise takes more residuals than free parameters.",
             "No standard errors, since the run did not converge.",
         )[self]
 

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from taylorjax.optimize.linalg import conjugate_gradients, dot, equilibrate, ratio, restrict, scrambled
+from taylorjax.optimize.krylov import conjugate_gradients, equilibrate
+from taylorjax.optimize.linalg import diagonal, dot, ratio, restrict, scrambled
 from taylorjax.optimize.problem import Point, Problem, only
 from taylorjax.optimize.stopping import Course, Stiffness, dense_stiffness
 
@@ -25,15 +27,16 @@ class Curvature(NamedTuple):
     idle_part: Array  # the part of theta along which there is next to no curvature
 
 
-def analyse(problem: Problem, point: Point, course: Course) -> Curvature:
+def analyse(problem: Problem, point: Point, course: Course, refine: bool) -> Curvature:
+    """`refine` adds the Newton step among directions too weak for the Hessian matrix to resolve."""
     if point.hessian is None and point.theta.size > MAX_INSPECTED_DENSELY:
         return _from_products(problem, point, course)
-    if point.hessian is None or problem.approximates_hessian(point.theta):
-        point = point._replace(hessian=problem.expand_twice(point.theta).hessian)
-    return _from_matrix(problem, point, course)
+    return _from_matrix(
+        problem, problem.with_hessian(point) if point.hessian is None else point, course, refine
+    )
 
 
-def _from_matrix(problem: Problem, point: Point, course: Course) -> Curvature:
+def _from_matrix(problem: Problem, point: Point, course: Course, refine: bool) -> Curvature:
     free, g, size = problem.free(point), problem.slope(point), point.theta.size
     stiffness = dense_stiffness(point, free)
     # Scaled to a unit diagonal, the eigenvalues do not depend on the parameters' units.
@@ -51,21 +54,44 @@ def _from_matrix(problem: Problem, point: Point, course: Course) -> Curvature:
     # theta's own direction is the one along which separable classes run off.
     weak = values <= problem.eps**0.5 * largest
     mixtures = scrambled(_MIXTURES * size, 1, g.dtype).reshape(_MIXTURES, size)
-    outwards, onwards = (dot(vectors.T, only(free, v) * scale) for v in (point.theta, course.last_step))
+    outwards, *onwards = (
+        dot(vectors.T, only(free, v) * scale) for v in (point.theta, course.last_step, newton)
+    )
     singles = jnp.eye(min(size, _WEAKEST_DIRECTIONS), size, dtype=g.dtype)
+    if size > _WEAKEST_DIRECTIONS:  # each direction costs evaluations, so among many only weak ones are tried
+        singles = jnp.where(weak | (jnp.arange(size) == 0), singles, 0)
     rows = jnp.concatenate(
-        [singles, jnp.where(weak, jnp.vstack([outwards, mixtures]), 0), jnp.stack([outwards, onwards])]
+        [singles, jnp.where(weak, jnp.vstack([outwards, mixtures]), 0), jnp.stack([outwards, *onwards])]
     )
     directions = only(free, jnp.dot(rows, vectors.T, precision="highest") / scale)
-    concave = values[0] < -(problem.eps**0.4) * largest
+    bends, concave = dot(rows**2, values), values[0] < -(problem.eps**0.4) * largest
+    idle_part = directions[len(singles)]
+    if refine and size > 1:
+        basis = only(free, vectors.T[: len(singles)] / scale)
+        step, bend = _newton_among(problem, point, jnp.where(weak[: len(singles), None], basis, 0))
+        directions, bends = jnp.vstack([directions, step]), jnp.append(bends, bend)
     return Curvature(
         stiffness,
         jnp.where(finite, newton, jnp.inf),
         directions,
-        dot(rows**2, values),
+        bends,
         concave,
-        directions[len(singles)],
+        idle_part,
     )
+
+
+def _newton_among(problem: Problem, point: Point, basis: Array) -> tuple[Array, Array]:
+    """The Newton step within the span of the rows, and the curvature along it.
+
+    Products with the weak directions themselves keep the digits that the matrix's large entries swamp.
+    """
+    images = jax.vmap(problem.hessian_product(point.theta, problem.free(point)))(basis)
+    h = jnp.dot(basis, images.T, precision="highest")
+    unit = ratio(1, jnp.sqrt(jnp.abs(diagonal(h))))
+    values, vectors = jnp.linalg.eigh(jnp.nan_to_num(h * unit * unit[:, None]))
+    slopes = dot(vectors.T, unit * dot(basis, problem.slope(point)))
+    parts = jnp.where(values > problem.eps**0.75, -slopes / values, 0)
+    return dot(basis.T, unit * dot(vectors, parts)), dot(parts**2, values)
 
 
 def _from_products(problem: Problem, point: Point, course: Course) -> Curvature:

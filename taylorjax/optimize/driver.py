@@ -12,7 +12,7 @@ from taylorjax.optimize.problem import Point, Problem
 from taylorjax.optimize.status import DRIFTING, RUNNING, SETTLED, STUCK, Status
 from taylorjax.optimize.stopping import Course
 from taylorjax.optimize.trace import Trace, blank_trace, record
-from taylorjax.optimize.watch import DRIFT_STEPS, HOPELESS_STEPS, IDLE_STEPS, Watch, has_run_away
+from taylorjax.optimize.watch import DRIFT_STEPS, HOPELESS_STEPS, IDLE_STEPS, SLOW_STEPS, Watch, has_run_away
 
 
 class Task(NamedTuple):
@@ -66,7 +66,7 @@ def begin(task: Task, rows: int) -> State:
     point = Point(theta, nan, jnp.full_like(theta, jnp.nan), hessian)
     return State(
         point=point,
-        proposal=Proposal(theta, zero + jnp.nan, count + RUNNING, jnp.bool_(False)),
+        proposal=Proposal(theta, zero + jnp.nan, count + RUNNING, jnp.bool_(False), jnp.bool_(False)),
         fresh=jnp.bool_(True),
         memory=memory,
         course=Course(task.tol, nan, jnp.abs(theta), jnp.zeros_like(theta), count - 1),
@@ -118,6 +118,8 @@ def _try_step(task: Task, state: State) -> State:
     status = jnp.where((status == RUNNING) & stepped & (watch.idle == IDLE_STEPS), SETTLED, status)
     if method.safeguarded:
         due = stepped & (watch.drift > 0) & (watch.drift % DRIFT_STEPS == 0)
+        if method.uses_hessian:
+            due |= stepped & ((course.steps + 1) % SLOW_STEPS == 0)
         status = jnp.where((status == RUNNING) & due, DRIFTING, status)
         status = jnp.where(watch.idle >= HOPELESS_STEPS, STUCK, status)
     status = jnp.where(exhaustive, RUNNING, status)
@@ -146,7 +148,10 @@ def judge(task: Task, state: State) -> State:
     out_of_steps = course.steps >= task.max_steps
     idle = (watch.idle >= IDLE_STEPS) if method.safeguarded else watch.at_rest(problem, state.point)
     stuck = (state.proposal.signal == STUCK) | idle
-    found = inspect(problem, state.point, course, jnp.where(stuck, STUCK, state.status))
+    point = state.point
+    if method.uses_hessian and problem.approximates_hessian(point.theta):
+        point = when(~state.proposal.exact, problem.with_hessian, point)
+    found = inspect(problem, point, course, jnp.where(stuck, STUCK, state.status), method.safeguarded)
 
     # A plateau is a minimum if the loss came to rest on it, and not if it only faded below rounding error.
     faded = found.levels_off & (watch.drifted | ~state.proposal.landed)

@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from taylorjax.optimize.driver import Outcome, Task
+from taylorjax.optimize.krylov import conjugate_gradients, equilibrate
 from taylorjax.optimize.lanes import solve_in_chunks
-from taylorjax.optimize.linalg import conjugate_gradients, diagonal, equilibrate, restrict
+from taylorjax.optimize.linalg import diagonal, restrict
 from taylorjax.optimize.problem import Point, Problem, only
 from taylorjax.optimize.status import Status
 

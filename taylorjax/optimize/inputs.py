@@ -163,13 +163,20 @@ def _spread(name: str, option: Any, layout: Layout, default: float) -> Any:
         raise ValueError(f"{name} must be shaped like theta0 or broadcast to it: {error}") from error
 
 
-class _Columns(dict[str, Any]):
-    """A data frame's columns, by key or by attribute."""
+@dataclasses.dataclass(frozen=True)
+class _Columns:
+    """A data frame whose columns, by key or by attribute, are JAX arrays."""
+
+    _frame: Any
+
+    def __getitem__(self, key: Any) -> Any:
+        return _read_data(self._frame[key])
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"A data frame in args offers only its columns, and {name!r} is not one.")
-        return self[name]
+        return _read_data(getattr(self._frame, name))
+
+    def __len__(self) -> int:
+        return len(self._frame)
 
 
 def _is_frame(value: Any) -> bool:
@@ -177,7 +184,7 @@ def _is_frame(value: Any) -> bool:
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
-    """A copy that JAX can use in place on a CPU. JAX's own copy is five times slower, for want of huge pages."""
+    """A copy that JAX can use in place on a CPU. This is several times faster than letting JAX copy."""
     memory = np.empty(array.nbytes + 64, np.uint8)
     copy = np.ndarray(array.shape, array.dtype, memory, offset=-memory.ctypes.data % 64)
     copy[...] = array
@@ -203,7 +210,7 @@ def _read_data(value: Any) -> Any:
 def freeze_with_args(
     fn: Callable[..., Any], layout: Layout, args: Any, tidy: Callable[[Any], Array]
 ) -> Frozen:
-    """theta ↦ tidy(fn(theta, *args)) on flat theta. A frame in `args` serves as a matrix or as named columns."""
+    """theta ↦ tidy(fn(theta, *args)) on flat theta. A frame in `args` is a matrix, or else named columns."""
     args = args if isinstance(args, tuple) else (args,)
     leaves, structure = jax.tree.flatten(args, is_leaf=_is_number_list)
     data = list(map(_read_data, leaves))
@@ -223,8 +230,5 @@ def freeze_with_args(
     except (TypeError, AttributeError, IndexError):
         if not any(map(_is_frame, leaves)):
             raise
-        columns = [
-            _Columns({name: _read_data(leaf[name]) for name in leaf.columns}) if _is_frame(leaf) else item
-            for leaf, item in zip(leaves, data, strict=True)
-        ]
-        return attempt(columns)
+        pairs = zip(leaves, data, strict=True)
+        return attempt([_Columns(leaf) if _is_frame(leaf) else item for leaf, item in pairs])

@@ -27,9 +27,9 @@ class Findings(NamedTuple):
     unresolved: Array  # theta is so far along a valley that rounding it blurs all that the run has gained
 
 
-def inspect(problem: Problem, point: Point, course: Course, reason: Array) -> Findings:
+def inspect(problem: Problem, point: Point, course: Course, reason: Array, refine: bool) -> Findings:
     """Look at the true curvature and, unless the run simply has further to go, walk away from the point."""
-    curvature, stuck = analyse(problem, point, course), reason == STUCK
+    curvature, stuck = analyse(problem, point, course, refine), reason == STUCK
     judged = accuracy(problem, point, course, curvature.stiffness, curvature.newton, stuck)
     at_limit = (stuck | (reason == WAVERING)) & (judged.near | judged.rounded)
     stationary = judged.level & ((judged.excess <= 1) | at_limit)
@@ -55,6 +55,10 @@ def inspect(problem: Problem, point: Point, course: Course, reason: Array) -> Fi
     return Findings(judged.excess, stationary, concave, descends, walk.lowest, levels_off, unresolved)
 
 
+def _power_of_two(value: Array) -> Array:
+    return jnp.exp2(jnp.round(jnp.log2(value)))
+
+
 class _Walk(NamedTuple):
     ray: Array  # each direction gives two rays
     distance: Array
@@ -71,13 +75,19 @@ def _walk(
     """Follow each ray in growing strides until the loss rises. A clear minimum costs one evaluation a ray."""
     theta, h = point.theta, curvature.stiffness.diagonal
     size = jnp.where(course.extent > 0, course.extent, 1)
-    length = jnp.max(jnp.abs(curvature.directions) / size, axis=1)
+    # Lengths and strides are powers of two, so that a walk along a Newton step lands on its end.
+    length = _power_of_two(jnp.max(jnp.abs(curvature.directions) / size, axis=1))
     directions, bends = ratio(curvature.directions, length[:, None]), ratio(curvature.bends, length**2)
     # Begin where the curvature alone should lift the loss well clear of the margin.
     closest = problem.eps**0.75
     first = jnp.clip(jnp.sqrt(ratio(32 * margin, jnp.abs(bends), closest**2)), closest, 2.0**-10)
-    first = jnp.exp2(jnp.round(jnp.log2(jnp.nan_to_num(first, nan=closest)))).astype(theta.dtype)
+    first = _power_of_two(jnp.nan_to_num(first, nan=closest)).astype(theta.dtype)
     rays = 2 * len(directions)
+
+    def next_ray(ray: Array) -> Array:
+        return jnp.min(
+            jnp.where((np.arange(rays) >= ray) & (jnp.repeat(length, 2) > 0), np.arange(rays), rays)
+        )
 
     def stride(walk: _Walk) -> _Walk:
         line = walk.ray // 2
@@ -89,12 +99,14 @@ def _walk(
         blur = margin + problem.eps**1.5 * dot(h * step, step) + problem.eps**2 * dot(h * there, there)
         rose = ~(loss <= walk.floor + blur)
         lower = (loss < point.loss - blur) & (loss < walk.lowest_loss) & jnp.isfinite(loss)
-        empty, far = length[line] == 0, distance >= _FURTHEST
-        endless = far & ~rose & ~empty & jnp.all(there == theta + step)
-        over, this_ray = rose | far | empty, jnp.arange(rays) == walk.ray
+        far = distance >= _FURTHEST
+        endless = far & ~rose & jnp.all(there == theta + step)
+        over, this_ray = rose | far, jnp.arange(rays) == walk.ray
         new = _Walk(
-            walk.ray + over,
-            jnp.where(over, 0, distance * jnp.where(distance < 2.0**-6, 4, 2)),
+            next_ray(walk.ray + over),
+            jnp.where(
+                over, 0, distance * jnp.where((distance < 2.0**-6) & (loss >= point.loss - blur), 4, 2)
+            ),
             jnp.where(over, point.loss, jnp.minimum(walk.floor, loss)),
             *choose(lower, (there, loss), (walk.lowest, walk.lowest_loss)),
             walk.rose | (this_ray & rose),
@@ -103,5 +115,7 @@ def _walk(
         return like(walk, new)
 
     none = np.zeros(rays, bool)
-    start = _Walk(np.int32(0), jnp.zeros((), theta.dtype), point.loss, theta, point.loss, none, none)  # type: ignore[arg-type]
+    start = _Walk(
+        next_ray(jnp.int32(0)), jnp.zeros((), theta.dtype), point.loss, theta, point.loss, none, none
+    )  # type: ignore[arg-type]
     return lax.while_loop(lambda walk: wanted & (walk.ray < rays), stride, start)

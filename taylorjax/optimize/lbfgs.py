@@ -29,7 +29,7 @@ class _Memory(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class LBFGS:
-    """L-BFGS: the Newton step with an inverse Hessian built from the last `memory` changes in the gradient."""
+    """L-BFGS: Newton's step with an inverse Hessian built from the last `memory` changes of gradient."""
 
     memory: int = 10
 

@@ -1,4 +1,4 @@
-"""Dense and matrix-free linear algebra for symmetric systems."""
+"""Dense linear algebra for symmetric systems, cheap at small sizes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -89,55 +89,3 @@ def to_boundary(start: Array, direction: Array, radius: Array) -> Array:
     """The t ≥ 0 at which start + t·direction has length `radius`."""
     a, b, c = dot(direction, direction), dot(start, direction), dot(start, start) - radius**2
     return ratio(jnp.sqrt(jnp.maximum(b * b - a * c, 0)) - b, a)
-
-
-class Krylov(NamedTuple):
-    solution: Array
-    residual: Array
-    direction: Array  # the last one searched: if `cut_short`, it is not convex or leads out of the ball
-    residual_square: Array
-    steps: Array
-    cut_short: Array
-    solved: Array
-
-
-def conjugate_gradients(
-    product: Callable[[Array], Array], target: Array, rtol: Any, max_steps: int, radius: Any = None
-) -> Krylov:
-    """Solve product(x) = target, stopping before non-positive curvature or a step out of the ball."""
-    square = dot(target, target)
-
-    def iterate(k: Krylov) -> Krylov:
-        image = product(k.direction)
-        curvature = dot(k.direction, image)
-        length = k.residual_square / curvature
-        convex = curvature > jnp.finfo(target.dtype).eps * dot(k.direction, k.direction)
-        if radius is not None:
-            convex &= length < to_boundary(k.solution, k.direction, radius)
-        length = jnp.where(convex, length, 0)
-        residual = k.residual - length * image
-        new_square = dot(residual, residual)
-        direction = jnp.where(convex, residual + new_square / k.residual_square * k.direction, k.direction)
-        solution, solved = k.solution + length * k.direction, new_square <= rtol**2 * square
-        return Krylov(solution, residual, direction, new_square, k.steps + 1, ~convex, solved)
-
-    start = Krylov(
-        jnp.zeros_like(target), target, target, square, jnp.int32(0), jnp.bool_(False), square == 0
-    )
-    return lax.while_loop(lambda k: ~k.solved & ~k.cut_short & (k.steps < max_steps), iterate, start)
-
-
-def equilibrate(product: Callable[[Array], Array], scale: Array, seed: Any, rounds: Any) -> Array:
-    """Improve `scale` so that the rows of H / (scale ⊗ scale) have unit length, from products with H alone."""
-    probes = 4
-
-    def improve(turn: Array, scale: Array) -> Array:
-        def add_probe(probe: Array, total: Array) -> Array:
-            signs = jnp.sign(scrambled(scale.size, (seed * 64 + turn) * probes + probe, scale.dtype))
-            return jnp.hypot(total, product(signs / scale) / scale)
-
-        length = lax.fori_loop(0, probes, add_probe, jnp.zeros_like(scale)) / probes**0.5
-        # Probes can cancel by chance, so one round may lower a row's scale only so far below the typical.
-        return scale * jnp.sqrt(jnp.where((length > 1e-7 * (turn > 0)) & jnp.isfinite(length), length, 1))
-
-    return lax.fori_loop(0, rounds, improve, scale)

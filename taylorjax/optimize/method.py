@@ -18,6 +18,7 @@ class Proposal(NamedTuple):
     nu: Array  # the step size, for the trace
     signal: Any = np.int32(RUNNING)  # or the method's own reason to stop or to have the point inspected
     landed: Any = np.False_  # the last step fell by just what a quadratic predicted
+    exact: Any = np.False_  # the point holds the true Hessian
 
 
 class Stepper(Protocol):

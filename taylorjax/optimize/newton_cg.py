@@ -10,7 +10,8 @@ from jax import Array
 
 from taylorjax.optimize.control import like
 from taylorjax.optimize.inputs import Layout
-from taylorjax.optimize.linalg import conjugate_gradients, dot, equilibrate, norm, ratio, to_boundary
+from taylorjax.optimize.krylov import conjugate_gradients, equilibrate
+from taylorjax.optimize.linalg import dot, norm, ratio, to_boundary
 from taylorjax.optimize.method import Proposal, Stepper, step_size
 from taylorjax.optimize.problem import Point, Problem, only
 from taylorjax.optimize.status import RUNNING, STUCK

@@ -66,6 +66,9 @@ class Problem:
         point, hessian = self._columns(self.expand, lambda change: change.gradient, theta)
         return point._replace(hessian=hessian)
 
+    def with_hessian(self, point: Point) -> Point:
+        return point._replace(hessian=self.expand_twice(point.theta).hessian)
+
     def jacobian(self, theta: Array) -> tuple[Array, Array]:
         """The residuals, and their derivatives with one row for each parameter."""
         return self._columns(self.function, lambda change: change, theta)

@@ -78,7 +78,7 @@ class Result:
             note = (
                 "The loss is taken to be a negative log-likelihood: a sum over observations, not a mean."
                 if np.isinf(freedom)
-                else f"The loss is half the sum (not the mean) of squared residuals; {freedom:g} degrees of freedom."
+                else f"The loss is half the sum of squared residuals, with {freedom:g} degrees of freedom."
             )
         cells = [[title, *(f"{value:.6g}" for value in values)] for title, values in columns.items()]
         heading = f"{self.message}\nloss {float(self.loss):.10g} after {int(self.steps)} steps"

@@ -29,10 +29,12 @@ from taylorjax.optimize.trust_region import MAX_REFUSALS, Ball, BallStep, ball_s
 
 # A parameter that merely happens to be near zero must still be able to leave it.
 _MOST_RESTRAINT = 1e6
+_FEW_PARAMETERS = 12
 
 
 class _Memory(NamedTuple):
     ball: Ball
+    stiffness: Array  # of each parameter, with a fading memory
     size: Array  # of each parameter: its magnitude, or a fading memory of it as it passes through zero
     damping: Array
     exact: Array  # the point's Hessian is the true one
@@ -54,7 +56,17 @@ class SafeguardedNewton:
     def init(self, problem: Problem, theta: Array) -> _Memory:
         zero, no = jnp.zeros((), theta.dtype), jnp.bool_(False)
         exact = jnp.bool_(not problem.least_squares)
-        return _Memory(Ball.unknown(theta), jnp.zeros_like(theta), zero, exact, exact, zero, no, no)
+        return _Memory(
+            Ball.unknown(theta),
+            jnp.zeros_like(theta),
+            jnp.zeros_like(theta),
+            zero,
+            exact,
+            exact,
+            zero + jnp.inf,
+            no,
+            no,
+        )
 
     def evaluate(self, problem: Problem, memory: _Memory, point: Point, theta: Array, fresh: Array) -> Point:
         if not problem.approximates_hessian(theta):
@@ -64,7 +76,7 @@ class SafeguardedNewton:
         else:
             trial = _secant_update(point, problem.expand(theta))
         wanted = _wants_exact(problem, memory, fresh)
-        return when(wanted, lambda p: p._replace(hessian=problem.expand_twice(p.theta).hessian), trial)
+        return when(wanted, problem.with_hessian, trial)
 
     def review(
         self, problem: Problem, memory: _Memory, point: Point, trial: Point, course: Course, fresh: Array
@@ -102,7 +114,8 @@ class SafeguardedNewton:
         free, g = problem.free(point), problem.slope(point)
         h = only_block(free, point.hessian)
         size = jnp.maximum(jnp.abs(point.theta), memory.size / 2)
-        scale = _metric(h, g, size)
+        stiffness = _stiffness(h, g, size, memory.stiffness)
+        scale = _restrained(stiffness, size)
         radius = memory.ball.radius(scale, _first_radius(g, point.theta, scale))
         untried = (memory.ball.reach == 0) & (not problem.least_squares)
         newton_radius = jnp.where(untried, jnp.inf, 1.5 * radius)
@@ -124,6 +137,7 @@ class SafeguardedNewton:
         )
         new = memory._replace(
             ball=memory.ball.tried(epsilon, scale, radius, -dot(g + dot(h, epsilon) / 2, epsilon)),
+            stiffness=stiffness,
             size=size,
             damping=found.damping,
             decrement=jnp.where(found.interior, decrement, jnp.inf),
@@ -136,7 +150,7 @@ class SafeguardedNewton:
             new = choose(unproven, memory._replace(wants_exact=jnp.bool_(True)), new)
             theta, signal = jnp.where(unproven, point.theta, theta), jnp.where(unproven, RUNNING, signal)
         nu = step_size(g, found.step, self.shrinkage / jnp.mean(diagonal(h)))
-        return Proposal(theta, nu, signal, memory.landed), like(memory, new)
+        return Proposal(theta, nu, signal, memory.landed, memory.exact), like(memory, new)
 
 
 def _signal(
@@ -164,13 +178,11 @@ def _secant_update(point: Point, trial: Point) -> Point:
     return trial._replace(hessian=point.hessian + jnp.outer(gained, change) - jnp.outer(lost, image))
 
 
-def _metric(h: Array, g: Array, size: Array) -> Array:
-    """A weight for each parameter that makes the trust region indifferent to its units."""
+def _stiffness(h: Array, g: Array, size: Array, previous: Array) -> Array:
+    """About the root of each parameter's curvature, and never zero. It carries the parameter's units."""
     # Where the curvature vanishes, the slope over the parameter's own size stands in for it.
     scale = jnp.sqrt(jnp.abs(diagonal(h)) + ratio(jnp.abs(g), size))
-    # Damped steps are measured relative to each parameter's size. By curvature alone, a parameter on which the
-    # loss hardly depends just now would be flung to where it never matters again.
-    scale *= jnp.clip(ratio(jnp.max(scale * size), scale * size, 1), 1, _MOST_RESTRAINT)
+    scale = jnp.maximum(scale, 0.7 * previous)
 
     def borrow() -> Array:
         # A parameter at zero with no curvature has no units of its own, so it takes them from the others.
@@ -180,6 +192,19 @@ def _metric(h: Array, g: Array, size: Array) -> Array:
         return jnp.select([scale > 0, borrowed > 0, unitless > 0], [scale, borrowed, unitless], 1)
 
     return lax.cond(jnp.all(scale > 0), lambda: scale, borrow)
+
+
+def _restrained(stiffness: Array, size: Array) -> Array:
+    """The trust region's metric: a step's length is ‖metric · step‖.
+
+    By stiffness alone, a rate on which the loss hardly depends just now is flung to where it never matters
+    again. So the few parameters of a formula move in proportion to their own sizes. Many parameters are
+    usually weights that have to change sign, and restraining those takes several times the steps.
+    """
+    if size.size > _FEW_PARAMETERS:
+        return stiffness
+    weight = stiffness * size
+    return stiffness * jnp.clip(ratio(jnp.max(weight), weight, 1), 1, _MOST_RESTRAINT)
 
 
 def _first_radius(g: Array, theta: Array, scale: Array) -> Array:

@@ -12,6 +12,8 @@ from taylorjax.optimize.stopping import Course
 # So many steps in a row that head outwards undiminished, or that achieve nothing, call for an inspection.
 DRIFT_STEPS = 24
 IDLE_STEPS = 32
+# Newton's method is crawling if it takes this many steps; a look ahead may find a short cut.
+SLOW_STEPS = 100
 # A method that only goes downhill has been stopped by rounding error after this many idle steps.
 HOPELESS_STEPS = 512
 

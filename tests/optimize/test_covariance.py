@@ -64,4 +64,6 @@ def test_least_squares_agrees_with_statsmodels():
     np.testing.assert_allclose(result.covariance, referee.cov_params(), rtol=1e-8)
     assert f"{referee.conf_int()[2, 0]:.6g}" in result.summary()
     saturated = fit(X[:3], COUNTS[:3])
-    assert saturated.success and np.isnan(saturated.covariance).all() and "no more" in saturated.message
+    assert (
+        saturated.success and np.isnan(saturated.covariance).all() and "more residuals" in saturated.message
+    )

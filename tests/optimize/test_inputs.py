@@ -45,7 +45,7 @@ def test_data_in_any_container(data):
 
 def test_named_columns_and_arguments_that_are_not_data():
     def loss(beta, frame, column, power):
-        return jnp.sum((frame[column] - beta[0] - beta[1] * frame.x) ** power)
+        return jnp.sum((frame[column] - beta[0] * np.ones(len(frame)) - beta[1] * frame.x) ** power)
 
     frame = pd.DataFrame({"x": X[:, 1], "y": Y, "label": list("abcd")})
     np.testing.assert_allclose(tj.minimize(loss, pd.Series([0, 0]), (frame, "y", 2)).theta, BETA)
