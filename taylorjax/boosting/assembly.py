@@ -42,6 +42,8 @@ def _join(pieces: list[tuple[Trees, list[BinnedColumn]]], count: int) -> tuple[T
     kept, first = [], 0
     for piece, columns in pieces:
         piece = Trees(*(array[: count - first, : shape[1]] for array in piece))
+        idle = ~piece.value.any(axis=1, keepdims=True)  # rested or rejected, so its splits explain nothing
+        piece = _without_splits(piece, idle)
         renumbered = np.full(len(columns) + 1, NO_SPLIT, np.int32)  # NO_SPLIT indexes the last entry
         for index in np.unique(piece.column[piece.column != NO_SPLIT]):
             column = columns[index]
@@ -56,3 +58,13 @@ def _join(pieces: list[tuple[Trees, list[BinnedColumn]]], count: int) -> tuple[T
             target[first : first + len(source), : source.shape[1]] = source
         first += len(piece.column)
     return joined, kept
+
+
+def _without_splits(trees: Trees, idle: np.ndarray) -> Trees:
+    at_root = np.eye(1, trees.rows.shape[1]) * trees.rows.sum(axis=1, keepdims=True)
+    return trees._replace(
+        column=np.where(idle, NO_SPLIT, trees.column),
+        moves=trees.moves * ~idle[..., None],
+        gain=trees.gain * ~idle,
+        rows=np.where(idle, at_root, trees.rows),
+    )

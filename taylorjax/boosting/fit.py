@@ -1,30 +1,17 @@
 """`boost`: choose the number of rounds, train, and assemble the forest."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import numpy as np
 
 from taylorjax.boosting.assembly import assemble
 from taylorjax.boosting.cluster import choose_cluster
-from taylorjax.boosting.dataset import Part
 from taylorjax.boosting.forest import Forest
-from taylorjax.boosting.formulas import scramble
 from taylorjax.boosting.job import Job, read_job
-from taylorjax.boosting.kernels.cpu import CpuKernels
-from taylorjax.boosting.kernels.cpu.threads import thread_count
-from taylorjax.boosting.options import Options, most_rounds
+from taylorjax.boosting.options import Options
 from taylorjax.boosting.preparation import begin
-from taylorjax.boosting.ranking import fold_of
-from taylorjax.boosting.training import Run
+from taylorjax.boosting.selection import choose_schedule, fixed_schedule, folds, given_split, held_out_curve
 from taylorjax.progress import progress_bar
-
-FOLDS = 5
-# Folds are added until this many rows have been held out, so that small data gets a steady curve too.
-HELD_OUT_ROWS = 2500
-# The search for the number of rounds ends after this much total step without progress, or this much in all.
-PATIENCE, HORIZON = 3.0, 200.0
 
 
 def boost(
@@ -85,82 +72,19 @@ def boost(
 
 
 def _fit(job: Job) -> Forest:
-    rounds, split = job.options.rounds, _given_split(job)
-    if rounds is None and split[1] is not None:
-        run = begin(job, *split)
-        rounds, curve = _choose_rounds(job, [run])
-        return assemble(run, rounds, curve)
-    curve = None
-    if rounds is None:
-        rounds, curve = _choose_rounds(job, [begin(job, *fold) for fold in _folds(job)])
-    run = begin(job, *split)
-    with progress_bar(rounds, "boosting", "round") as bar:
-        while run.rounds < rounds:
-            run.advance(rounds - run.rounds)
+    train, held = given_split(job)
+    if job.options.rounds is not None:
+        schedule = fixed_schedule(job.options.rounds, job.outputs)
+    elif held is None:
+        schedule = choose_schedule(job, [begin(job, *fold) for fold in folds(job)])
+    else:
+        run = begin(job, train, held)
+        schedule = choose_schedule(job, [run])
+        return assemble(run, schedule.rounds, schedule.held_out)
+    run = begin(job, train, held)
+    with progress_bar(schedule.rounds, "boosting", "round") as bar:
+        while run.rounds < schedule.rounds:
+            index, done = divmod(run.rounds, schedule.window)
+            run.advance(min(schedule.window - done, schedule.rounds - run.rounds), schedule.resting[index])
             bar.update(run.rounds - bar.n)
-    return assemble(run, rounds, _held_out_curve([run]) if split[1] else curve)
-
-
-def _given_split(job: Job) -> tuple[Part, Part | None]:
-    if not isinstance(job.validation, float):
-        return job.data, job.validation
-    held = scramble(job.data.ids, _salt(job)) < job.validation * 2**31
-    if not job.cluster.total(np.array([held.sum(), (~held).sum()])).all():
-        raise ValueError(f"validation={job.validation} leaves no rows on one side; there are too few")
-    return _divide(job.data, held)
-
-
-def _folds(job: Job) -> list[tuple[Part, Part]]:
-    rows = job.cluster.total(len(job.data.rows))
-    # A loss that couples rows compiles anew for each fold.
-    count = 1 if job.loss.couples_rows else min(FOLDS, -(-HELD_OUT_ROWS * FOLDS // rows))
-    fold = fold_of(job.data.ids, FOLDS, _salt(job))
-    sizes = job.cluster.total(np.bincount(fold, minlength=FOLDS))
-    return [
-        _divide(job.data, fold == index) for index in np.flatnonzero((sizes > 0) & (sizes < rows))[:count]
-    ]
-
-
-def _divide(data: Part, held: np.ndarray) -> tuple[Part, Part]:
-    return data._replace(rows=data.rows[~held]), data._replace(rows=data.rows[held])
-
-
-def _salt(job: Job) -> int:
-    return 3 + job.options.seed % 2**30
-
-
-def _choose_rounds(job: Job, runs: list[Run]) -> tuple[int, np.ndarray | None]:
-    """The number of rounds with the least held-out loss, and that loss's curve."""
-    if not runs:  # a single row
-        return 0, None
-    options = job.options
-    patience = int(np.clip(PATIENCE / options.learning_rate, 20, 500))
-    limit = min(
-        int(np.clip(HORIZON / options.learning_rate, 1000, 20_000)),
-        most_rounds(options.max_depth, job.outputs) // FOLDS,
-    )
-    side_by_side = runs[0].plan.kernels == CpuKernels(threads=1)
-    pool = ThreadPoolExecutor(thread_count() if side_by_side else 1)
-
-    def advance(run: Run) -> None:
-        with jax.enable_x64(True):  # the setting belongs to a thread
-            run.advance(min(patience // 2, limit - run.rounds))
-
-    with pool, progress_bar(None, "choosing rounds", "round") as bar:
-        while True:
-            curve = _held_out_curve(runs)
-            # Where to stop depends on the curve alone, not on how the rounds happened to be chunked.
-            best = np.fmin.accumulate(curve)
-            stalled = best[:-patience] - best[patience:] <= 1e-7 * (best[0] - best[patience:])
-            if stalled.any() or len(curve) > limit:
-                curve = curve[: np.argmax(stalled) + patience + 1 if stalled.any() else limit + 1]
-                return int(np.nanargmin(curve)), curve
-            bar.update(len(curve) - 1 - bar.n)
-            behind = [run for run in runs if run.rounds < min(len(curve) + patience // 4, limit)]
-            # The first chunk compiles, which every thread would otherwise do for itself.
-            list((pool.map if side_by_side and len(curve) > 1 else map)(advance, behind))
-
-
-def _held_out_curve(runs: list[Run]) -> np.ndarray:
-    length = min(run.rounds for run in runs) + 1
-    return sum(np.array(run.losses[:length])[:, 1] for run in runs) / sum(run.weights[1] for run in runs)
+    return assemble(run, schedule.rounds, held_out_curve([run]) if held else schedule.held_out)

@@ -54,7 +54,7 @@ class Options:
                 "learning_rate": float(np.clip(0.04 * (rows / 10_000) ** 0.25, 0.02, 0.15)),
                 "min_leaf": float(np.clip(rows // 50, 1, 5)),
                 "subsample": 1.0 if couples_rows else 0.8,
-                "colsample": 0.5,
+                "colsample": float(np.clip(1.5 / features**0.5, 0.25, 0.75)),
             }
         return dataclasses.replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 

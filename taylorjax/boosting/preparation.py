@@ -55,7 +55,7 @@ def begin(job: Job, train: Part, held: Part | None) -> Run:
     weights = cluster.total(np.array([part.take(part.weight).sum() if part else 0 for part in (train, held)]))
     reach = typical_step(totals)
     progress = Progress(np.int64(0), totals, reach, 1e-9 * reach, np.zeros(job.outputs, np.int64))
-    settings, progress = cluster.everywhere((_settings(job, train, columns, totals, weights[0]), progress))
+    settings, progress = cluster.everywhere((_settings(job, train, columns, totals, weights), progress))
     losses = [np.array([totals.loss[0], totals.held_loss[0]])]
     return Run(job, plan, rows, bins, settings, scores, progress, start, mixing, columns, weights, losses)
 
@@ -149,10 +149,10 @@ def _check_finite(job: Job, scores: Scores, totals: Totals, parts: list[Part]) -
 
 
 def _settings(
-    job: Job, train: Part, columns: list[BinnedColumn], totals: Totals, total_weight: float
+    job: Job, train: Part, columns: list[BinnedColumn], totals: Totals, weights: np.ndarray
 ) -> Settings:
     options, (binning, searched) = job.options, stack(columns)
-    weight = train.take(train.weight)
+    weight, total_weight = train.take(train.weight), weights[0]
     whole = all(job.cluster.exchange(bool((weight == np.round(weight)).all())))
     # Weights are counted in whole units, as few bits as will do, which leaves the rest to the curvature.
     scale = min(1.0 if whole else 256.0, 2.0 ** np.floor(np.log2(2.0**31 / total_weight)))
@@ -162,7 +162,7 @@ def _settings(
         columns=searched,
         monotone=job.monotone[:, binning.feature],
         shuffles=random.permuted(np.tile(np.arange(len(columns)), (SHUFFLES, 1)), axis=1),
-        window=np.int64(np.ceil(options.colsample * len(columns) - 1e-9).clip(1)),
+        window=np.int64(max(1, options.colsample * len(columns) + 0.5)),
         rate=np.float64(options.learning_rate),
         l2=np.float64(options.l2),
         min_leaf=np.float64(max(1.0, np.round(options.min_leaf * scale) if scale != 1 else options.min_leaf)),
@@ -173,4 +173,6 @@ def _settings(
         weight_scale=np.float64(scale),
         weight_bits=np.int64(int(most).bit_length()),
         start_curvature=totals.curvature / total_weight,
+        holds_out=np.bool_(weights[1] > 0),
+        resting=np.zeros(job.outputs, bool),
     )

@@ -37,7 +37,7 @@ def propose(plan: Plan, now: Round, store: Any, output: Any) -> tuple[Any, Propo
     curvature = totals.curvature[output] / settings.total_weight
     row_curvature = jnp.maximum(settings.start_curvature[output], curvature / 2)
     expansion = _Expansion(now.scores.g[output], totals.slope[output], 1.0, 0.0, curvature, row_curvature)
-    damped = needs_damping(now.progress, settings)[output]
+    damped = needs_damping(now.progress, settings.first_order)[output]
     if plan.damps:
         expansion = lax.cond(damped, lambda: _damp(plan, now, expansion, output), lambda: expansion)
 

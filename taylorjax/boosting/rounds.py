@@ -1,7 +1,7 @@
 """The round loop: expand the loss, fit a tree to the expansion, check the tree against the real loss."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from taylorjax.boosting.layout import SET_BYTES, Totals, Trees
 from taylorjax.boosting.leaves import check_values
 from taylorjax.boosting.objective import RowObjective
 from taylorjax.boosting.options import most_rounds
-from taylorjax.boosting.proposal import propose
+from taylorjax.boosting.proposal import Proposal, propose
 from taylorjax.boosting.state import (
     HELD_OUT,
     Progress,
@@ -31,6 +31,14 @@ WARY_ROUNDS = 10
 BLUR = 0.25
 
 
+class Record(NamedTuple):
+    """What rounds leave behind, indexed by round."""
+
+    trees: Trees
+    losses: Any  # the summed loss of the training rows, and of the held-out ones
+    held_slope: Any  # for each output, how the held-out loss changes along its proposed tree
+
+
 def evaluate(plan: Plan, rows: Rows, F: Any) -> tuple[Scores, Totals]:
     loss, g, h = rows.objective.evaluate(F)
     return Scores(F, loss, g, h), plan.totals(loss, g, h, rows.weight, full_sample(rows))
@@ -43,8 +51,8 @@ def chunk_capacity(depth: int, outputs: int) -> int:
 
 def run_rounds(
     plan: Plan, rows: Rows, bins: Any, settings: Settings, scores: Scores, progress: Progress, count: Any
-) -> tuple[Scores, Progress, tuple[Trees, Any]]:
-    """Run `count` rounds, or fewer if one needs damping that `plan` lacks. Return their trees and losses."""
+) -> tuple[Scores, Progress, Record]:
+    """Run `count` rounds, or fewer if one needs damping that `plan` lacks."""
     first = progress.round
 
     def advance(carried: Any) -> Any:
@@ -53,22 +61,24 @@ def run_rounds(
         # A loop of one pass or none leaves the array in place, where a conditional would copy it.
         passes = jnp.int64(settings.subsample < 1)
         sample = lax.fori_loop(0, passes, lambda *_: _draw(rows, settings.subsample, salt), sample)
-        scores, after, store, trees = _round(
+        scores, after, store, record = _round(
             plan, Round(rows, bins, settings, scores, progress, sample, salt), store
         )
-        record = trees, jnp.stack([after.totals.loss[0], after.totals.held_loss[0]])
         put = functools.partial(lax.dynamic_update_index_in_dim, index=progress.round - first, axis=0)
         return scores, after, store, sample, jax.tree.map(put, records, record)
 
     def unfinished(carried: Any) -> Any:
         progress = carried[1]
-        return (progress.round < first + count) & (plan.damps | ~needs_damping(progress, settings).any())
+        return (progress.round < first + count) & (
+            plan.damps | ~needs_damping(progress, settings.first_order).any()
+        )
 
     shape = chunk_capacity(plan.depth, len(scores.F)), len(scores.F), 1 << plan.depth
     trees = Trees(
         jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, SET_BYTES), jnp.uint8), *[jnp.zeros(shape)] * 3
     )
-    store, records = plan.kernels.new_store(bins, plan.depth), (trees, jnp.zeros((shape[0], 2)))
+    records = Record(trees, jnp.zeros((shape[0], 2)), jnp.zeros(shape[:2]))
+    store = plan.kernels.new_store(bins, plan.depth)
     carried = lax.while_loop(unfinished, advance, (scores, progress, store, full_sample(rows), records))
     return carried[0], carried[1], carried[-1]
 
@@ -78,7 +88,7 @@ def _draw(rows: Rows, share: Any, salt: Any) -> Any:
     return jnp.where(drawn | (rows.ids == HELD_OUT), full_sample(rows), 0.0)
 
 
-def _round(plan: Plan, now: Round, store: Any) -> tuple[Scores, Progress, Any, Trees]:
+def _round(plan: Plan, now: Round, store: Any) -> tuple[Scores, Progress, Any, Record]:
     """One tree for each output from the same expansion, and one check of them all."""
     rows, progress, outputs = now.rows, now.progress, len(now.scores.F)
     if outputs == 1:
@@ -100,13 +110,13 @@ def _round(plan: Plan, now: Round, store: Any) -> tuple[Scores, Progress, Any, T
     checked = check_values(
         attempt,
         proposal.leaves,
-        proposal.tree.value,
+        jnp.where(now.settings.resting[:, None], 0.0, proposal.tree.value),
         now.scores,
         now.settings.rate,
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
         by_leaf=isinstance(rows.objective, RowObjective) and not plan.constrained,
     )
-    scores, damped = checked.evaluation, needs_damping(progress, now.settings)
+    scores, damped = checked.evaluation, needs_damping(progress, now.settings.first_order)
     progress = Progress(
         round=progress.round + 1,
         totals=plan.totals(scores.loss, scores.g, scores.h, rows.weight, now.sample),
@@ -114,4 +124,19 @@ def _round(plan: Plan, now: Round, store: Any) -> tuple[Scores, Progress, Any, T
         blur=jnp.where(damped, BLUR * proposal.reach, progress.blur),
         wary=jnp.where(checked.overshot & ~damped, WARY_ROUNDS, progress.wary - 1),
     )
-    return scores, progress, store, proposal.tree._replace(value=checked.value)
+    losses = jnp.stack([progress.totals.loss[0], progress.totals.held_loss[0]])
+    held_slope = jnp.zeros(outputs)
+    if outputs > 1:
+        held_slope = lax.cond(
+            now.settings.holds_out, lambda: _held_slope(plan, now, scores, proposal), lambda: held_slope
+        )
+    return scores, progress, store, Record(proposal.tree._replace(value=checked.value), losses, held_slope)
+
+
+def _held_slope(plan: Plan, now: Round, scores: Scores, proposal: Proposal) -> Any:
+    weight = jnp.where((now.rows.ids == HELD_OUT) & (now.rows.weight > 0), now.rows.weight, -1.0)
+    size = jnp.stack([now.progress.totals.slope] * 2, axis=1)
+    sums = plan.kernels.leaf_sums(
+        proposal.leaf, scores.g, scores.loss, scores.loss, weight, 1 << plan.depth, size
+    )
+    return (plan.across_devices(sums)[..., 0] * proposal.tree.value).sum(1)

@@ -21,7 +21,7 @@ class Rows(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """The numbers that stay the same through a fit."""
+    """The numbers that stay the same through a chunk of rounds."""
 
     columns: Columns
     monotone: Any  # (outputs, columns)
@@ -37,6 +37,8 @@ class Settings(NamedTuple):
     weight_scale: Any
     weight_bits: Any
     start_curvature: Any
+    holds_out: Any
+    resting: Any  # for each output: whether its trees are only proposed, not added
 
 
 class Scores(NamedTuple):
@@ -76,6 +78,6 @@ def is_flat(totals: Totals) -> Any:
     return totals.flat_slope > FLAT_SHARE * totals.slope
 
 
-def needs_damping(progress: Progress, settings: Settings) -> Any:
+def needs_damping(progress: Progress, first_order: Any) -> Any:
     """For each output, whether its next tree cannot rely on h alone."""
-    return is_flat(progress.totals) | (progress.wary > 0) | settings.first_order
+    return is_flat(progress.totals) | (progress.wary > 0) | first_order

@@ -36,6 +36,7 @@ class Run:
     weights: np.ndarray  # of the training rows and of the held-out ones
     losses: list[np.ndarray]  # their summed losses, at the start and after each round
     trees: list[Trees] = dataclasses.field(default_factory=list)
+    held_slopes: list[np.ndarray] = dataclasses.field(default_factory=list)
     chunk: int = 2
     waits_long: bool = False
 
@@ -43,10 +44,14 @@ class Run:
     def rounds(self) -> int:
         return len(self.losses) - 1
 
-    def advance(self, most: int) -> None:
-        """Run one chunk, of at most so many rounds."""
+    def advance(self, most: int, resting: np.ndarray) -> None:
+        """Run one chunk, of at most so many rounds, in which the `resting` outputs stay as they are."""
         cluster = self.job.cluster
-        if not self.plan.damps and needs_damping(*jax.device_get((self.progress, self.settings))).any():
+        self.settings = self.settings._replace(resting=cluster.everywhere(resting))
+        if (
+            not self.plan.damps
+            and needs_damping(jax.tree.map(np.asarray, self.progress), self.job.options.order == 1).any()
+        ):
             self.plan = dataclasses.replace(self.plan, damps=True)
         count, began = min(most, self.chunk), time.perf_counter()
         self.scores, self.progress, records = programs.run_rounds(
@@ -62,9 +67,10 @@ class Run:
         while self.waits_long and not self.progress.round.is_ready():
             time.sleep(0.01)  # unlike JAX's own wait, this lets Ctrl-C through
         done = int(self.progress.round) - self.rounds
-        trees, losses = jax.tree.map(lambda array: np.asarray(array)[:done].copy(), records)
+        trees, losses, held_slopes = jax.tree.map(lambda array: np.asarray(array)[:done].copy(), records)
         self.trees.append(Trees(*(array.reshape(-1, *array.shape[2:]) for array in trees)))
         self.losses.extend(losses)
+        self.held_slopes.extend(held_slopes)
         seconds = max(cluster.exchange(time.perf_counter() - began))
         limit = chunk_capacity(self.plan.depth, self.job.outputs)
         pace = seconds / max(done, 1)

@@ -168,6 +168,13 @@ def test_strongly_coupled_outputs_converge():
     np.testing.assert_allclose(found, [[1, 3], [2, -2]], atol=0.01)
 
 
+def test_a_fitted_deviation_matches_new_rows_not_the_training_residuals():
+    (X, _, y), (X_new, _, y_new) = noisy(), noisy(seed=1)
+    mean, sigma = tj.boost(tj.losses.normal, X, y).predict_response(X_new).T
+    assert np.sqrt(np.mean((y_new - mean) ** 2)) < 0.35
+    assert 0.85 < np.mean(np.abs(y_new - mean) < 1.645 * sigma) < 0.97
+
+
 def test_a_users_multiclass_loss_may_index_by_class():
     def cross_entropy(y, F):
         return -jax.nn.log_softmax(F)[y]
