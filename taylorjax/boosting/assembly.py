@@ -31,15 +31,14 @@ def assemble(run: Run, rounds: int, held_out: np.ndarray | None) -> Forest:
 
 def _join(pieces: list[tuple[Trees, list[BinnedColumn]]], count: int) -> tuple[Trees, list[BinnedColumn]]:
     """The first `count` trees on one list of columns, without the columns and levels that none of them uses."""
-    deepest = max(
-        [1, *(np.flatnonzero((piece.column != NO_SPLIT).any(0)).max(initial=1) for piece, _ in pieces)]
-    )
-    shape = count, 1 << int(deepest).bit_length()
+    last_splits = [np.flatnonzero((piece.column != NO_SPLIT).any(0)).max(initial=1) for piece, _ in pieces]
+    shape = count, 1 << int(max(last_splits, default=1)).bit_length()
     joined = Trees(
         np.full(shape, NO_SPLIT, np.int32), np.zeros((*shape, SET_BYTES), np.uint8), *np.zeros((3, *shape))
     )
     places: dict[Any, int] = {}
-    kept, first = [], 0
+    kept: list[BinnedColumn] = []
+    first = 0
     for piece, columns in pieces:
         piece = Trees(*(array[: count - first, : shape[1]] for array in piece))
         idle = ~piece.value.any(axis=1, keepdims=True)  # rested or rejected, so its splits explain nothing

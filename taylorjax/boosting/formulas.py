@@ -95,9 +95,9 @@ def gain(best_contrast: Any, G: Any, H: Any, lam: Any) -> Any:
     return (best_contrast - G * G * lam / (H + lam)) / (2 * (H + 2 * lam))
 
 
-def rounding_gain(G: Any, H: Any, W: Any) -> Any:
-    """The most gain that rounding alone could show."""
-    return (W * W * (1 + (G / H) ** 2) + 1e-28 * G * G) / H
+def rounding_gain(G: Any, H: Any, W: Any, rules: Rules) -> Any:
+    """The most gain that rounding alone could show, when each row's g and h are off by one unit."""
+    return ((W * rules.rows_per_weight) ** 2 * (1 + (G / H) ** 2) + 1e-28 * G * G) / H
 
 
 def respects(sign: Any, GL: Any, HL: Any, G: Any, H: Any, lam: Any, lower: Any, upper: Any) -> Any:

@@ -54,7 +54,8 @@ def read_job(
             raise TypeError(f"start must be a forest to continue, not {start!r}; put an offset in y instead")
         sets = [_read_set(loss, *data, "")]
         if isinstance(validation, tuple | list) and len(validation) in (2, 3):
-            sets.append(_read_set(loss, *[*validation, None][:3], "validation "))
+            X, y, weights = [*validation, None][:3]
+            sets.append(_read_set(loss, X, y, weights, "validation "))
         elif validation is not None and (
             not isinstance(validation, float) or share("validation", validation) == 1
         ):

@@ -59,6 +59,7 @@ class Rules(NamedTuple):
     """What makes a split allowed and good, in the integer units of a `Coding`."""
 
     weight_bits: Any
+    rows_per_weight: Any
     min_leaf: Any
     l2: Any
     row_curvature: Any  # of one unit of weight; turns `l2` from rows into XGBoost's lambda

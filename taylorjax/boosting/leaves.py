@@ -13,13 +13,15 @@ MAX_SEARCH_STEPS = 60
 RESOLVED_SHARE = 0.97
 # A step this small, beside the typical one, is as good as none.
 NEGLIGIBLE_STEP = 1e-4
+# A tree is thrown away if leaves whose h was wrong promised more than this share of its gain.
+MISJUDGED_SHARE = 0.25
 LEAF_RETRIES, ALL_RETRIES = 8, 14
 
 
 class Checked(NamedTuple):
     value: Any  # (outputs, nodes)
     evaluation: Any  # the loss, g and h after these values
-    overshot: Any  # for each output: whether Newton's step was far too long in much of the tree
+    misjudged: Any  # for each output: whether h misjudged the curvature in much of the tree
     tries: Any
     done: Any
 
@@ -29,14 +31,15 @@ def check_values(
     leaves: Leaves,
     value: Any,
     evaluation: Any,
-    rate: Any,
+    trusting: Any,
     noise: Any,
     by_leaf: bool,
 ) -> Checked:
     """Shorten `value` until the real loss does not rise: first the leaves at fault, then the whole tree.
 
     `attempt(value)` returns the evaluation there, and each leaf's sums of g and of the change in loss. A good
-    step is accepted at the first attempt, whose evaluation the next round needs anyway.
+    step is accepted at the first attempt, whose evaluation the next round needs anyway. If h misled an output
+    that was `trusting` it, no step is taken.
     """
     single = len(value) == 1
     steepness, promised = jnp.abs(leaves.gradient), jnp.abs(leaves.gradient * value)
@@ -47,26 +50,24 @@ def check_values(
         evaluation, sums = attempt(state.value)
         slope, change = sums[..., 0] * jnp.sign(state.value), sums[..., 1]
         broken = ~jnp.isfinite(slope + change)
-        at_fault = by_leaf & (state.value != 0) & (broken | ((change > slack) & (single | (slope > 0))))
-        accepted = ~at_fault.any() & ~broken.any() & (change[0].sum() <= 0)
-        done = accepted | (state.tries > ALL_RETRIES)
 
+        # The real curvature along the step, over the expansion's. Other outputs' steps blur that ratio.
+        ratio = (slope + steepness) / (leaves.curvature * jnp.abs(state.value))
+        wrong = (ratio > 3) | (ratio < 1 / 3) if single else (ratio > 3) & (slope > 0)
+        share = _share((broken | wrong) & (promised > 1e3 * noise), promised)
+        misjudged = trusting & (state.tries == 0) & (share > MISJUDGED_SHARE)
+
+        at_fault = by_leaf & (state.value != 0) & (broken | ((change > slack) & (single | (slope > 0))))
+        accepted = ~at_fault.any() & ~broken.any() & (change[0].sum() <= 0) & ~misjudged.any()
+        done = accepted | (state.tries > ALL_RETRIES) | state.misjudged.any()
         worth_it = (broken | (slope > 0)) & (promised > noise) & (state.tries < LEAF_RETRIES)
         each = jnp.where(at_fault, jnp.where(worth_it, 0.25, 0.0) / (1 << (state.tries & ~1)), 1.0)
-        weight = jnp.where(
-            (state.tries < ALL_RETRIES) & (promised.sum() > noise), 0.5 / (1 << state.tries), 0.0
+        whole = jnp.where(promised.sum() > noise, 0.5 / (1 << state.tries), 0.0)
+        factor = jnp.where(
+            misjudged.any() | (state.tries >= ALL_RETRIES), 0, jnp.where(at_fault.any(), each, whole)
         )
-        factor = jnp.where(done, 1.0, jnp.where(at_fault.any() & (state.tries < ALL_RETRIES), each, weight))
-
-        # The real curvature along the step was over three times the expansion's, and the step went too far.
-        far = broken | (slope > jnp.maximum(3 * rate - 1, 0) * steepness)
-        overshot = (
-            (_share(far, leaves.rows) > 0.25) & (_share(far, promised) > 0.25) & (promised.sum() > noise)
-        )
-        overshot = jnp.where(state.tries == 0, overshot, state.overshot)
-        return Checked(
-            jnp.where(factor > 0, state.value * factor, 0), evaluation, overshot, state.tries + 1, done
-        )
+        value = jnp.where(done, state.value, jnp.where(factor > 0, state.value * factor, 0))
+        return Checked(value, evaluation, state.misjudged | misjudged, state.tries + 1, done)
 
     first = Checked(value, evaluation, jnp.zeros(len(value), bool), jnp.int64(0), jnp.bool_(False))
     return lax.while_loop(lambda state: ~state.done, retry, first)
@@ -139,7 +140,7 @@ def search_weight(
     """Like `search_values`, but for the note's single tree weight a_m. Leaves that interact need this."""
     shape = leaves.value / _typical(jnp.abs(leaves.value), leaves.rows, 1.0)
     one = jnp.ones(1)
-    whole = Leaves(one * (leaves.gradient @ shape), one, one, -jnp.inf * one, jnp.inf * one)
+    whole = Leaves(one * (leaves.gradient @ shape), one, one, one, -jnp.inf * one, jnp.inf * one)
     weight, reach = search_values(
         lambda a: one * (gradient_at(a * shape) @ shape), whole, reach, rate, 0.0, wanted
     )

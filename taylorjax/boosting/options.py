@@ -48,7 +48,7 @@ class Options:
 
     def with_defaults(self, rows: float, features: int, couples_rows: bool) -> "Options":
         """A fixed number of rounds gets the textbook algorithm. Choosing them allows slower, noisier learning."""
-        defaults = {"learning_rate": 0.1, "min_leaf": 1.0, "subsample": 1.0, "colsample": 1.0}
+        defaults: dict[str, Any] = {"learning_rate": 0.1, "min_leaf": 1.0, "subsample": 1.0, "colsample": 1.0}
         if self.rounds is None:
             defaults = {
                 "learning_rate": float(np.clip(0.04 * (rows / 10_000) ** 0.25, 0.02, 0.15)),

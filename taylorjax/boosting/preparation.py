@@ -39,7 +39,9 @@ def choose_kernels(job: Job) -> Kernels:
 def begin(job: Job, train: Part, held: Part | None) -> Run:
     """Find the start value, bin the rows, and put everything on the devices."""
     cluster, parts = job.cluster, [train, held] if held else [train]
-    plan = Plan(choose_kernels(job), job.options.max_depth, bool(job.monotone.any()), cluster.mesh and AXIS)
+    plan = Plan(
+        choose_kernels(job), job.options.max_depth, bool(job.monotone.any()), AXIS if cluster.mesh else None
+    )
     capacity = capacity_for(sum(len(part.rows) for part in parts), cluster)
     rows = _place_rows(job, parts, capacity)
     start, mixing, rows, F = _starting_scores(job, plan, rows, parts, capacity)
@@ -94,13 +96,12 @@ def _starting_scores(
         def hessian_at(F: np.ndarray) -> np.ndarray:
             return np.asarray(programs.summed_hessian(plan, cluster.mesh, rows, F))
 
-        start, mixing = np.zeros(job.outputs), None
+        start, mixing = np.zeros(job.outputs), identity
         # A loss that couples rows usually ignores a constant; if it does not, the first search finds one.
         if job.traced is not None:
             start = find_start(totals_at, hessian_at, job.outputs, lambda: _landmarks(job, parts[0]))
             if job.outputs > 1 and not plan.constrained:
                 mixing = choose_mixing(hessian_at(start))
-        mixing = identity if mixing is None else mixing
         F = start = np.linalg.solve(mixing.T, start)
     if not np.array_equal(mixing, identity):
         rows = rows._replace(objective=dataclasses.replace(rows.objective, mixing=cluster.everywhere(mixing)))
@@ -155,8 +156,9 @@ def _settings(
     weight, total_weight = train.take(train.weight), weights[0]
     whole = all(job.cluster.exchange(bool((weight == np.round(weight)).all())))
     # Weights are counted in whole units, as few bits as will do, which leaves the rest to the curvature.
-    scale = min(1.0 if whole else 256.0, 2.0 ** np.floor(np.log2(2.0**31 / total_weight)))
-    most = total_weight * scale + (0 if whole and scale == 1 else job.cluster.total(len(weight)))
+    rows = job.cluster.total(len(weight))
+    scale = min(1.0 if whole else 256.0, 2.0 ** np.floor(np.log2(max(2**24, 16 * rows) / total_weight)))
+    most = total_weight * scale + (0 if whole and scale == 1 else rows)
     random = np.random.default_rng(options.seed)
     return Settings(
         columns=searched,
@@ -172,6 +174,7 @@ def _settings(
         total_weight=np.float64(total_weight),
         weight_scale=np.float64(scale),
         weight_bits=np.int64(int(most).bit_length()),
+        rows_per_weight=np.float64(rows / (total_weight * scale)),
         start_curvature=totals.curvature / total_weight,
         holds_out=np.bool_(weights[1] > 0),
         resting=np.zeros(job.outputs, bool),

@@ -88,6 +88,7 @@ def _in_integers(now: Round, expansion: _Expansion, output: Any) -> tuple[Coding
     )
     return coding, Rules(
         weight_bits=settings.weight_bits,
+        rows_per_weight=settings.rows_per_weight,
         min_leaf=settings.min_leaf,
         l2=settings.l2 * settings.weight_scale,
         row_curvature=expansion.row_curvature * coding.h_scale / settings.weight_scale,

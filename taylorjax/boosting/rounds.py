@@ -25,7 +25,7 @@ from taylorjax.boosting.state import (
 )
 from taylorjax.boosting.tree import Plan
 
-# After Newton's step has overshot in much of a tree, so many rounds are damped before it is tried again.
+# After h has misjudged the curvature in much of a tree, so many rounds are damped before it is tried again.
 WARY_ROUNDS = 10
 # Damped rounds average g over this share of a typical step, so that rows at a kink do not steer the splits.
 BLUR = 0.25
@@ -107,22 +107,23 @@ def _round(plan: Plan, now: Round, store: Any) -> tuple[Scores, Progress, Any, R
         )
         return Scores(F, loss, g, h), plan.across_devices(sums)
 
+    damped = needs_damping(progress, now.settings.first_order)
     checked = check_values(
         attempt,
         proposal.leaves,
         jnp.where(now.settings.resting[:, None], 0.0, proposal.tree.value),
         now.scores,
-        now.settings.rate,
+        trusting=~damped,
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
         by_leaf=isinstance(rows.objective, RowObjective) and not plan.constrained,
     )
-    scores, damped = checked.evaluation, needs_damping(progress, now.settings.first_order)
+    scores, counts = checked.evaluation, ~checked.misjudged.any()  # a misjudged round is run again, damped
     progress = Progress(
-        round=progress.round + 1,
+        round=progress.round + counts,
         totals=plan.totals(scores.loss, scores.g, scores.h, rows.weight, now.sample),
         reach=proposal.reach,
         blur=jnp.where(damped, BLUR * proposal.reach, progress.blur),
-        wary=jnp.where(checked.overshot & ~damped, WARY_ROUNDS, progress.wary - 1),
+        wary=jnp.where(checked.misjudged, WARY_ROUNDS, progress.wary - counts),
     )
     losses = jnp.stack([progress.totals.loss[0], progress.totals.held_loss[0]])
     held_slope = jnp.zeros(outputs)

@@ -89,12 +89,12 @@ def choose_schedule(job: Job, runs: list[Run]) -> Schedule:
             stalled = len(best) > patience and best[-1 - patience] - best[-1] <= 1e-7 * (best[0] - best[-1])
             if stalled or len(curve) > limit:
                 return schedule._replace(rounds=int(np.nanargmin(curve)), held_out=curve)
-            useless = ~(sum(np.sum(run.held_slopes[-window:], axis=0) for run in runs) < 0)
+            useless = ~(np.sum([run.held_slopes[-window:] for run in runs], axis=(0, 1)) < 0)
             schedule.resting.append(useless & ~useless.all())
 
 
 def held_out_curve(runs: list[Run]) -> np.ndarray:
-    return sum(np.array(run.losses)[:, 1] for run in runs) / sum(run.weights[1] for run in runs)
+    return np.sum([run.losses for run in runs], axis=0)[:, 1] / sum(run.weights[1] for run in runs)
 
 
 def _run_window(window: int, resting: np.ndarray, run: Run) -> None:

@@ -54,13 +54,13 @@ def find_start(
     return point.F
 
 
-def choose_mixing(hessian: np.ndarray) -> np.ndarray | None:
+def choose_mixing(hessian: np.ndarray) -> np.ndarray:
     """Directions for the trees along which the mean Hessian is diagonal, if the outputs' own are far from that."""
     if not (np.isfinite(hessian).all() and (np.diag(hessian) > 0).all()):
-        return None
+        return np.eye(len(hessian))
     scale = np.sqrt(np.diag(hessian))
     if not COUPLED[0] < np.linalg.eigvalsh(hessian / np.outer(scale, scale))[0] < COUPLED[1]:
-        return None
+        return np.eye(len(hessian))
     inverse = np.tril(np.linalg.inv(np.linalg.cholesky(hessian)))
     return inverse / np.diag(inverse)[:, None]
 

@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     total_weight: Any
     weight_scale: Any
     weight_bits: Any
+    rows_per_weight: Any
     start_curvature: Any
     holds_out: Any
     resting: Any  # for each output: whether its trees are only proposed, not added

@@ -229,7 +229,7 @@ def _as_array(X: Any) -> np.ndarray:
     return np.array(X, dtype=object) if isinstance(X, list | tuple) and array.dtype.kind in "US" else array
 
 
-def _parsed(column: np.ndarray) -> np.ndarray:
+def _parsed(column: Any) -> np.ndarray:
     """One text column makes a whole NumPy array text, so its other columns may be numbers in disguise."""
     try:
         return column.astype(float) if column.dtype.kind in "US" else column

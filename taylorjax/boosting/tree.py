@@ -32,6 +32,7 @@ class Leaves(NamedTuple):
     """What the second-order expansion says of each node of a grown tree, in the loss's own units."""
 
     gradient: Any
+    curvature: Any
     value: Any
     rows: Any
     lower: Any
@@ -82,11 +83,16 @@ def grow(
 
 
 def newton_leaves(tree: Growth, rules: Rules, coding: Coding) -> Leaves:
-    G, _, W = formulas.decode(tree.sums[:, 0], tree.sums[:, 1], rules.weight_bits)
+    G, H, W = formulas.decode(tree.sums[:, 0], tree.sums[:, 1], rules.weight_bits)
     unit = coding.h_scale / coding.g_scale
     value = jnp.where(W > 0, _values(tree, rules), 0)
     return Leaves(
-        G / coding.g_scale, value * unit, W / coding.weight_scale, tree.lower * unit, tree.upper * unit
+        G / coding.g_scale,
+        H / coding.h_scale,
+        value * unit,
+        W / coding.weight_scale,
+        tree.lower * unit,
+        tree.upper * unit,
     )
 
 

@@ -92,6 +92,20 @@ def test_weights_count(scale):
     )
 
 
+def test_enormous_weights_only_remove_the_penalty():
+    X, _, y = noisy()
+    heavy = tj.boost(squared, X, y, np.full(len(y), 1e15), rounds=20)
+    np.testing.assert_allclose(
+        heavy.predict(X), tj.boost(squared, X, y, rounds=20, l2=0).predict(X), atol=1e-4
+    )
+
+
+def test_positive_but_meaningless_curvature_is_not_trusted():
+    X, signal, y = noisy()
+    fitted = tj.boost(log_cosh, X, 1e3 * y, rounds=60).predict(noisy(seed=1)[0]) / 1e3
+    assert np.sqrt(np.mean((fitted - noisy(seed=1)[1]) ** 2)) < 0.2 * signal.std()
+
+
 def test_a_weight_is_that_many_rows():
     X, _, y = noisy(300)
     counts = np.random.default_rng(0).integers(0, 4, len(y))

@@ -158,4 +158,4 @@ def _best_split(
     moves = jnp.packbits((on_left == moves_left) & ~unseen, bitorder="little")
     moved = jnp.where(moves_left, left[column, missing_left, cut], total - left[column, missing_left, cut])
     gain = formulas.gain(best, G, H, lam)
-    return column, moves, jnp.where(gain > formulas.rounding_gain(G, H, W), gain, 0.0), moved
+    return column, moves, jnp.where(gain > formulas.rounding_gain(G, H, W, rules), gain, 0.0), moved

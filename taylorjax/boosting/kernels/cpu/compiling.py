@@ -37,7 +37,7 @@ def cached(decorator: Callable[..., Any], function: Any, variant: str = "", **bo
     """
     scope = function.__globals__ | bound if bound else function.__globals__
     copy = types.FunctionType(function.__code__, scope, function.__name__)
-    settings = f"{_source_digest()} {variant} {numba.config.BOUNDSCHECK}"  # type: ignore[attr-defined]
+    settings = f"{_source_digest()} {variant} {numba.config.BOUNDSCHECK}"
     copy.__qualname__ = f"{function.__name__}_{hashlib.sha256(settings.encode()).hexdigest()[:12]}"
     try:
         return decorator(cache=True, **OPTIONS)(copy)
@@ -52,7 +52,7 @@ def threadable(function: Any) -> Any:
 
 @functools.cache
 def _source_digest() -> str:
-    files = [formulas.__file__, layout.__file__, *sorted(Path(__file__).parent.glob("*.py"))]
+    files: list[Any] = [formulas.__file__, layout.__file__, *sorted(Path(__file__).parent.glob("*.py"))]
     return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
 
 

@@ -77,7 +77,7 @@ def call(kernel: Any, stages: Sequence[int], threads: int, reads: Any, writes: A
         [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in outputs],
         input_output_aliases={1 + len(inputs) + place: index for place, index in enumerate(updated)},
     )(plan, *inputs, *(outputs[index] for index in updated))
-    return structure.unflatten(results)
+    return jax.tree.unflatten(structure, results)
 
 
 @intrinsic

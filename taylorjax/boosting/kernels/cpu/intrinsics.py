@@ -102,7 +102,9 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         small = ir.IntType(32)
-        pointer = builder.bitcast(_element(context, builder, array, *args, WORD), cgutils.voidptr_t)
+        pointer = builder.bitcast(
+            _element(context, builder, array, args[0], args[1], WORD), cgutils.voidptr_t
+        )
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, small, small, small])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [pointer, small(0), small(3), small(1)])
@@ -118,9 +120,9 @@ def copy_shuffled(
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector, short = ir.VectorType(ir.IntType(8), 16), ir.IntType(16)
-        to = builder.bitcast(_element(context, builder, target, *args[:2], short), vector.as_pointer())
-        at = builder.bitcast(_element(context, builder, source, *args[2:4], short), vector.as_pointer())
-        order = builder.load(_element(context, builder, shuffles, *args[4:], vector), align=1)
+        to = builder.bitcast(_element(context, builder, target, args[0], args[1], short), vector.as_pointer())
+        at = builder.bitcast(_element(context, builder, source, args[2], args[3], short), vector.as_pointer())
+        order = builder.load(_element(context, builder, shuffles, args[4], args[5], vector), align=1)
         given = result = builder.load(at, align=1)
         for byte in map(WORD, range(16)):  # LLVM knows this pattern as one shuffle instruction
             taken = builder.extract_element(given, builder.extract_element(order, byte))

@@ -115,7 +115,7 @@ def partition(
 
 
 @inlined
-def _sift(order: Any, values: Any, moves: Any, spare: Any) -> int:
+def _sift(order: Any, values: Any, moves: Any, spare: Any) -> Any:
     """Put the rows that move last, keeping both parts in order, without a branch. Return how many stay."""
     whole, moved = U(len(order) & ~7), U(0)
     for position in range(U(0), whole, U(8)):

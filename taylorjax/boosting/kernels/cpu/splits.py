@@ -102,7 +102,9 @@ def _search(
 @inner
 def _try_cuts(running: Any, cuts: int, first: int, second: int, sign: int, node: Node, out: Any) -> float:
     G, H, W, lam, lower, upper, weight_bits, min_leaf = node
-    top = 0  # floats that are not negative order as their bits do, and an integer maximum vectorises
+    top = np.int64(
+        0
+    )  # floats that are not negative order as their bits do, and an integer maximum vectorises
     for cut in range(cuts):
         GL, HL, WL = formulas.decode(
             running[U(2 * cut)] + first, running[U(2 * cut + 1)] + second, weight_bits
@@ -111,7 +113,7 @@ def _try_cuts(running: Any, cuts: int, first: int, second: int, sign: int, node:
         out[U(cut)] = contrast
         top = max(top, np.float64(contrast).view(np.int64))
     if sign != 0:
-        top = 0
+        top = np.int64(0)
         for cut in range(cuts):
             GL, HL, WL = formulas.decode(running[2 * cut] + first, running[2 * cut + 1] + second, weight_bits)
             out[cut] *= formulas.respects(sign, GL, HL, G, H, lam, lower, upper)
@@ -166,7 +168,7 @@ def _make_split(
     for contrast in best:
         top = max(top, contrast)
     gain = formulas.gain(top, node.G, node.H, node.lam)
-    if not gain > formulas.rounding_gain(node.G, node.H, node.W):
+    if not gain > formulas.rounding_gain(node.G, node.H, node.W, rules):
         return
     column = 0
     while best[column] < top * formulas.TIE:

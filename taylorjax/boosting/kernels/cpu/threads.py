@@ -13,7 +13,7 @@ THREADED_WORK = 1_000_000
 
 def thread_count() -> int:
     """The cores that this process may use, within the limits set for OpenMP and for Numba."""
-    limits = [numba.config.NUMBA_NUM_THREADS]  # type: ignore[attr-defined]
+    limits = [numba.config.NUMBA_NUM_THREADS]
     openmp = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
     if openmp.isdigit():
         limits.append(int(openmp))

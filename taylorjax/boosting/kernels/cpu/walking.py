@@ -32,7 +32,9 @@ class Walk(NamedTuple):
 def plan_walk(trees: Trees) -> Walk:
     count, nodes = trees.column.shape
     walk = Walk(
-        *(np.ascontiguousarray(array) for array in (trees.column, trees.moves, trees.value)),
+        column=trees.column,
+        moves=trees.moves,
+        value=trees.value,
         shift=np.zeros((count, nodes), np.uint8),
         limit=np.full((count, nodes), -128, np.int8),
         depth=np.zeros(count, np.int64),
