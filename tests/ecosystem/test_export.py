@@ -28,7 +28,7 @@ def test_categories_are_matched_by_name(forests, table):
     expected = forest.predict(X)
     for name in ("colour", "shop"):
         used = X[name].cat.remove_unused_categories()
-        X[name] = used.cat.reorder_categories(used.cat.categories[::-1])
+        X[name] = used.cat.reorder_categories(list(used.cat.categories)[::-1])
     np.testing.assert_allclose(margins(forest.to_xgboost(), X), expected, atol=3e-6)
 
 
@@ -36,9 +36,8 @@ def test_rounds_stay_rounds_through_xgboosts_own_files(forests, table, tmp_path)
     forests["mixed"].to_xgboost().save_model(tmp_path / "model.ubj")
     booster = xgboost.Booster(model_file=tmp_path / "model.ubj")
     assert booster.num_boosted_rounds() == 6
-    np.testing.assert_allclose(
-        margins(booster[:2], table[0]), forests["mixed"].predict(table[0], 2), atol=3e-6
-    )
+    early = booster.inplace_predict(table[0], iteration_range=(0, 2), predict_type="margin")
+    np.testing.assert_allclose(early, forests["mixed"].predict(table[0], 2), atol=3e-6)
 
 
 def test_cover_is_in_rows(forests):
