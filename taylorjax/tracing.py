@@ -158,7 +158,9 @@ def _forward_rule(eqn: JaxprEqn) -> Any:
 def _reverse_rule(eqn: JaxprEqn) -> Any:
     inputs = [Var(atom.aval) for atom in eqn.invars]
     body = eqn.params["call_jaxpr"].jaxpr
-    call = body.replace(constvars=[], invars=inputs, outvars=eqn.outvars, eqns=[eqn.replace(invars=inputs)])
+    call = body.replace(
+        constvars=[], invars=inputs, outvars=eqn.outvars, eqns=[eqn.replace(invars=[*inputs])]
+    )
 
     def pull_back(constants: list[Any], primals: list[Any]) -> Any:
         results, pull = jax.vjp(lambda *xs: jax.core.eval_jaxpr(call, (), *constants, *xs), *primals)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from taylorjax.optimize.control import choose, like, when
-from taylorjax.optimize.inspection import inspect
+from taylorjax.optimize.inspection import Findings, inspect
 from taylorjax.optimize.method import Proposal, Stepper
 from taylorjax.optimize.problem import Point, Problem
 from taylorjax.optimize.status import DRIFTING, RUNNING, SETTLED, STUCK, Status
@@ -90,7 +90,7 @@ def advance(task: Task, state: State, trials: Array | None) -> State:
 
 def _try_step(task: Task, state: State) -> State:
     problem, method, old, course = task.problem, task.method, state.point, state.course
-    starting, exhaustive = course.steps < 0, task.tol == 0
+    starting = course.steps < 0
 
     trial = method.evaluate(problem, state.memory, old, state.proposal.theta, state.fresh)
     usable = problem.usable(trial)
@@ -100,7 +100,7 @@ def _try_step(task: Task, state: State) -> State:
 
     # A refused trial is no step, except that a run told never to stop must be able to stand still.
     moved = jnp.any(point.theta != old.theta) if method.safeguarded else accepted
-    stepped = moved | state.fresh | (exhaustive & (state.proposal.signal != RUNNING))
+    stepped = moved | state.fresh | ((task.tol == 0) & (state.proposal.signal != RUNNING))
     epsilon = point.theta - old.theta
     watch = choose(stepped, state.watch.after(problem, point, epsilon, course, state.fresh), state.watch)
     course = Course(
@@ -112,22 +112,14 @@ def _try_step(task: Task, state: State) -> State:
     )
     proposal, memory = method.step(problem, memory, point, course)
 
-    status = proposal.signal
-    if not method.knows_accuracy:
-        status = jnp.where((status == RUNNING) & stepped & (watch.least <= watch.threshold), SETTLED, status)
-    status = jnp.where((status == RUNNING) & stepped & (watch.idle == IDLE_STEPS), SETTLED, status)
-    if method.safeguarded:
-        due = stepped & (watch.drift > 0) & (watch.drift % DRIFT_STEPS == 0)
-        if method.uses_hessian:
-            due |= stepped & ((course.steps + 1) % SLOW_STEPS == 0)
-        status = jnp.where((status == RUNNING) & due, DRIFTING, status)
-        status = jnp.where(watch.idle >= HOPELESS_STEPS, STUCK, status)
-    status = jnp.where(exhaustive, RUNNING, status)
-    last = jnp.where(proposal.signal == RUNNING, SETTLED, proposal.signal)
-    status = jnp.where((status == RUNNING) & (course.steps >= task.max_steps), last, status)
-
+    status = _signal(task, proposal, watch, course, stepped)
     runaway = has_run_away(point, task.theta0, course)
-    runaway |= (trial.loss == -jnp.inf) if method.safeguarded else ~usable
+    if method.safeguarded:
+        # Far off, minus infinity is more likely an underflow inside the loss. Right beside, it is a pole.
+        beside = jnp.all(jnp.abs(trial.theta - old.theta) <= problem.eps**0.5 * course.extent)
+        runaway |= (trial.loss == -jnp.inf) & beside
+    else:
+        runaway |= ~usable
     status = jnp.where(runaway, Status.DIVERGED, status)
     status = jnp.where(state.fresh & ~usable & ~runaway, Status.STALLED, status)
     status = jnp.where(starting & ~(usable & task.valid), Status.BAD_START, status)
@@ -142,10 +134,26 @@ def _try_step(task: Task, state: State) -> State:
     return like(state, State(point, proposal, False, memory, course, watch, best, status, trace))  # type: ignore[arg-type]
 
 
+def _signal(task: Task, proposal: Proposal, watch: Watch, course: Course, stepped: Array) -> Array:
+    """Carry on, stop, or have the point inspected? The method has the first word."""
+    method, look = task.method, watch.idle == IDLE_STEPS
+    if not method.knows_accuracy:
+        look |= watch.least <= watch.threshold
+    own = jnp.where(stepped & look, SETTLED, RUNNING)
+    if method.safeguarded:
+        drifting = (watch.drift > 0) & (watch.drift % DRIFT_STEPS == 0)
+        if method.uses_hessian:
+            drifting |= (course.steps + 1) % SLOW_STEPS == 0
+        own = jnp.where(watch.idle >= HOPELESS_STEPS, STUCK, jnp.where(stepped & drifting, DRIFTING, own))
+    out_of_steps = course.steps >= task.max_steps
+    own = jnp.where(out_of_steps, SETTLED, own)
+    signal = jnp.where((proposal.signal == RUNNING) | (own == STUCK), own, proposal.signal)
+    return jnp.where((task.tol == 0) & ~out_of_steps, RUNNING, signal)
+
+
 def judge(task: Task, state: State) -> State:
     """Inspect a point where the steps have slowed: end the run, carry on, or move to a lower point."""
     problem, method, course, watch = task.problem, task.method, state.course, state.watch
-    out_of_steps = course.steps >= task.max_steps
     idle = (watch.idle >= IDLE_STEPS) if method.safeguarded else watch.at_rest(problem, state.point)
     stuck = (state.proposal.signal == STUCK) | idle
     point = state.point
@@ -153,36 +161,37 @@ def judge(task: Task, state: State) -> State:
         point = when(~state.proposal.exact, problem.with_hessian, point)
     found = inspect(problem, point, course, jnp.where(stuck, STUCK, state.status), method.safeguarded)
 
-    # A plateau is a minimum if the loss came to rest on it, and not if it only faded below rounding error.
-    faded = found.levels_off & (watch.drifted | ~state.proposal.landed)
-    no_optimum = jnp.where(course.steps > 0, Status.DIVERGED, Status.STALLED)
-    verdict = jnp.where(faded, no_optimum, Status.CONVERGED)
-    verdict = jnp.where(found.descends | found.concave, Status.NOT_A_MINIMUM, verdict)
-
-    grown = jnp.max(jnp.abs(state.point.theta)) > 1e3 * jnp.max(jnp.abs(task.theta0))
-    verdict = jnp.where(found.unresolved & grown, Status.DIVERGED, verdict)
-
-    gives_up = state.proposal.signal == STUCK
-    if method.safeguarded:
-        gives_up |= watch.idle >= HOPELESS_STEPS
-    else:
-        gives_up |= (watch.idle >= IDLE_STEPS) & jnp.all(state.proposal.theta == state.point.theta)
-    unfinished = jnp.where(out_of_steps, Status.MAX_STEPS, RUNNING)
-    stopped = jnp.where(faded & ~found.descends, no_optimum, Status.STALLED)
-    unfinished = jnp.where(gives_up | (faded & ~found.descends), stopped, unfinished)
-    status = jnp.where(found.stationary, verdict, unfinished)
-
     jump = found.descends & method.safeguarded
-    status = jnp.where(jump, jnp.where(out_of_steps, Status.MAX_STEPS, RUNNING), status)
+    carry_on = jnp.where(course.steps >= task.max_steps, Status.MAX_STEPS, RUNNING)
+    status = jnp.where(jump, carry_on, _verdict(task, state, found, carry_on))
     # Come back when the gradient has shrunk by as much as the Newton step has to.
     threshold = watch.least * jnp.clip(jnp.nan_to_num(0.5 / found.excess), 1e-4, 0.5)
     new = state._replace(
         proposal=state.proposal._replace(theta=jnp.where(jump, found.lowest, state.proposal.theta)),
         fresh=jump,
-        watch=watch._replace(threshold=jnp.where(jump, 0, threshold)),
+        watch=watch._replace(threshold=threshold),
         status=status,
     )
     return like(state, new)
+
+
+def _verdict(task: Task, state: State, found: Findings, carry_on: Array) -> Array:
+    watch, theta = state.watch, state.point.theta
+    if task.method.safeguarded:
+        gives_up = watch.idle >= HOPELESS_STEPS
+    else:
+        gives_up = (watch.idle >= IDLE_STEPS) & jnp.all(state.proposal.theta == theta)
+    # A plateau is a minimum if the loss came to rest on it, and not if it only faded below rounding error.
+    faded = found.levels_off & ~found.descends & (watch.drifted | ~state.proposal.landed)
+    lost = found.unresolved & (jnp.max(jnp.abs(theta)) > 1e3 * jnp.max(jnp.abs(task.theta0)))
+    verdicts = (  # the first that applies
+        (found.stationary & lost, Status.DIVERGED),
+        (found.stationary & (found.descends | found.concave), Status.NOT_A_MINIMUM),
+        (faded & (state.course.steps > 0), Status.DIVERGED),
+        (found.stationary & ~faded, Status.CONVERGED),
+        (faded | gives_up | (state.proposal.signal == STUCK), Status.STALLED),
+    )
+    return jnp.select([applies for applies, _ in verdicts], [int(status) for _, status in verdicts], carry_on)
 
 
 def finish(task: Task, state: State) -> Outcome:

@@ -41,9 +41,9 @@ def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[
     # A parameter that is fixed or on its bound moves with the bound.
     carried = jnp.zeros_like(theta)
     if free is not None:
-        low, high = (jnp.zeros_like(theta) if _is_zero(t) else t for t in (change.lower, change.upper))
+        low, high = (carried if t is None or _is_zero(t) else t for t in (change.lower, change.upper))
         on_lower = jnp.where(problem.lower == problem.upper, outcome.gradient >= 0, theta == problem.lower)
-        carried = low * (~free & on_lower) + high * (~free & ~on_lower)
+        carried = jnp.where(free, 0, jnp.where(on_lower, low, high))
 
     inputs = {i: constants[i] for i in moving}, theta
     _, direct = problem.push(expand, inputs, (moving, carried))
@@ -59,8 +59,9 @@ def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[
     )
     count = jax.custom_derivatives.zero_from_primal(outcome.steps)
     loss = known.astype(direct.loss.dtype) * direct.loss
-    if not _is_zero(tangents[0].theta0):
-        response += 0 * tangents[0].theta0
+    for tangent in (tangents[0].theta0, change.lower, change.upper):
+        if tangent is not None and not _is_zero(tangent):
+            response += 0 * tangent  # so that the NaN reaches these too
     return outcome, Outcome(known * (carried + response), loss, known * gradient, count, count, trace)
 
 

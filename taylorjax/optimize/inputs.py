@@ -79,7 +79,7 @@ def _as_array(value: Any) -> Any:
     if is_traced(value):
         return jnp.asarray(value)
     if np.ma.isMaskedArray(value):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     array = np.asarray(value)
     if array.dtype == object and hasattr(value, "isna"):
         array = np.where(value.isna(), np.nan, array)
@@ -142,11 +142,12 @@ def _spread(name: str, option: Any, layout: Layout, default: float) -> Any:
             if array.dtype.kind not in "biuf":
                 raise TypeError(f"it holds {option!r} where theta0 has an array")
             return [(jnp if is_traced(array) else np).broadcast_to(array, part.shape)]
+        structure: Any
         parts, structure = jax.tree.flatten(part, is_leaf=lambda child: child is not part)
         if isinstance(option, Mapping) and isinstance(part, dict):
             if unknown := set(option) - set(part):
                 raise ValueError(f"theta0 has no {', '.join(map(repr, unknown))}")
-            options = [option.get(key) for key in structure.node_data()[1]]  # type: ignore[index]
+            options = [option.get(key) for key in structure.node_data()[1]]
         elif isinstance(option, list | tuple) and isinstance(part, list | tuple):
             options = [item for item, child in zip(option, part, strict=True)]
         elif option is None or np.isscalar(option) or getattr(option, "ndim", None) == 0:
@@ -220,7 +221,7 @@ def freeze_with_args(
 
     def attempt(data: list[Any]) -> Frozen:
         def flat(theta: Array) -> Array:
-            return tidy(fn(layout.unflatten(theta), *structure.unflatten(data)))
+            return tidy(fn(layout.unflatten(theta), *jax.tree.unflatten(structure, data)))
 
         flat.__name__ = getattr(fn, "__name__", "the function").replace("<lambda>", "the function")
         return freeze(flat, layout.example)

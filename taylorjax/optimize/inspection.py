@@ -40,8 +40,8 @@ def inspect(problem: Problem, point: Point, course: Course, reason: Array, refin
 
     one_sided = jnp.any(walk.endless & walk.rose.reshape(-1, 2)[:, ::-1].ravel())
     # A loss that ignores the length of theta is also flat outwards only, but stays flat right up to zero.
-    shrunk = problem.clip(point.theta - (1 - problem.eps ** (1 / 3)) * curvature.idle_part)
-    notable = jnp.any(jnp.abs(curvature.idle_part) > 0.5 * jnp.abs(point.theta))
+    idle = jnp.abs(curvature.idle_part - point.theta) < jnp.abs(curvature.idle_part)
+    shrunk, notable = problem.clip(jnp.where(idle, 2.0**-20, 1) * point.theta), jnp.any(idle)
     one_sided &= ~(notable & (problem.loss(shrunk) <= point.loss + margin))
     levels_off = one_sided | (jnp.any(walk.endless) & ~jnp.any(walk.rose))
     concave = curvature.concave
@@ -114,8 +114,8 @@ def _walk(
         )
         return like(walk, new)
 
-    none = np.zeros(rays, bool)
+    none = jnp.zeros(rays, bool)
     start = _Walk(
         next_ray(jnp.int32(0)), jnp.zeros((), theta.dtype), point.loss, theta, point.loss, none, none
-    )  # type: ignore[arg-type]
+    )
     return lax.while_loop(lambda walk: wanted & (walk.ray < rays), stride, start)

@@ -11,6 +11,8 @@ from taylorjax.optimize.driver import Outcome, Task, solve
 # A chunk's arrays should stay in the processor's cache, yet be long enough to pay for each operation's call.
 _CHUNK_ELEMENTS = 2**16
 _MAX_CHUNK = 256
+# A batched loop copies all that it carries at every step, so long traces are made one by one.
+_MAX_BATCHED_ROWS = 256
 # From jax 0.12 a loop over small arrays compiles to one native function, and lanes are fastest one by one.
 _NATIVE_ELEMENTS = 256 if jax.__version_info__ >= (0, 12) else 0
 
@@ -24,7 +26,7 @@ def solve_in_chunks(task: Task, rows: int) -> Outcome:
     def run(task: Task) -> Outcome:
         return solve(task, rows)
 
-    size = _chunk_size(task)
+    size = 1 if rows > _MAX_BATCHED_ROWS else _chunk_size(task)
 
     @run.def_vmap
     def run_lanes(lanes: int, batched: list[Task], task: Task) -> tuple[Outcome, Any]:

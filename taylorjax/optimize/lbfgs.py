@@ -91,7 +91,7 @@ class LBFGS:
             downhill = -g * ratio(jnp.where(stride > 0, stride, 1), norm(g))
             direction = jnp.where(keep & (dot(direction, g) < 0), direction, downhill)
             pairs = pairs._replace(updates=jnp.where(jnp.isfinite(point.gradient), point.gradient, 0))
-            return like(memory, memory._replace(pairs=pairs, direction=direction, length=1))
+            return like(memory, memory._replace(pairs=pairs, direction=direction, length=jnp.ones(())))
 
         memory = when(memory.refusals == 0, turn, memory)
         epsilon = memory.length * memory.direction

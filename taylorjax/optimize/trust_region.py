@@ -84,7 +84,9 @@ def ball_step(h: Array, g: Array, radius: Array, newton_radius: Array, guess: Ar
     downhill = BallStep(-ratio(g, steepness), steepness, jnp.bool_(False), zero)
     low = jnp.maximum(jnp.maximum(-jnp.min(diagonal(h)), steepness - bound), 0)
     seed = scrambled(size, 0, g.dtype)
-    start = _Search(downhill, zero, low, steepness + 2 * bound, seed / norm(seed), np.int32(0), np.False_)
+    start = _Search(
+        downhill, zero, low, steepness + 2 * bound, seed / norm(seed), jnp.int32(0), jnp.bool_(False)
+    )
     return lax.while_loop(lambda s: ~s.done & (s.tries < _MAX_FACTORISATIONS), attempt, start).best
 
 

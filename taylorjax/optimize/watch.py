@@ -40,7 +40,7 @@ class Watch(NamedTuple):
         outwards = (epsilon * point.theta > 0) & (jnp.abs(epsilon) >= 0.9 * jnp.abs(course.last_step))
         drift = jnp.where(jnp.any(outwards & (share >= 0.5 * jnp.max(share))), self.drift + 1, 0)
         return Watch(
-            threshold=jnp.where(course.steps < 0, course.tol * steepest, self.threshold),
+            threshold=jnp.where(fresh, course.tol * steepest, self.threshold),
             least=jnp.where(fresh, steepest, jnp.minimum(self.least, steepest)),
             lowest=jnp.where(lower, point.loss, self.lowest),
             idle=jnp.where(lower | (steepest < self.least), 0, self.idle + 1),
