@@ -25,6 +25,8 @@ class Curvature(NamedTuple):
     bends: Array  # the curvature along each
     concave: Array  # some curvature is negative beyond doubt
     idle_part: Array  # the part of theta along which there is next to no curvature
+    singular: Array  # `newton` leaves something out
+    hidden_gain: Array  # what a Newton step among the weak directions promises
 
 
 def analyse(problem: Problem, point: Point, course: Course, refine: bool) -> Curvature:
@@ -65,7 +67,7 @@ def _from_matrix(problem: Problem, point: Point, course: Course, refine: bool) -
     )
     directions = only(free, jnp.dot(rows, vectors.T, precision="highest") / scale)
     bends, concave = dot(rows**2, values), values[0] < -(problem.eps**0.4) * largest
-    idle_part = directions[len(singles)]
+    idle_part, bend = directions[len(singles)], jnp.zeros((), g.dtype)
     if refine and size > 1:
         basis = only(free, vectors.T[: len(singles)] / scale)
         step, bend = _newton_among(problem, point, jnp.where(weak[: len(singles), None], basis, 0))
@@ -77,6 +79,8 @@ def _from_matrix(problem: Problem, point: Point, course: Course, refine: bool) -
         bends,
         concave,
         idle_part,
+        jnp.any(flat),
+        bend / 2,
     )
 
 
@@ -90,8 +94,8 @@ def _newton_among(problem: Problem, point: Point, basis: Array) -> tuple[Array, 
     unit = ratio(1, jnp.sqrt(jnp.abs(diagonal(h))))
     values, vectors = jnp.linalg.eigh(jnp.nan_to_num(h * unit * unit[:, None]))
     slopes = dot(vectors.T, unit * dot(basis, problem.slope(point)))
-    parts = jnp.where(values > problem.eps**0.75, -slopes / values, 0)
-    return dot(basis.T, unit * dot(vectors, parts)), dot(parts**2, values)
+    parts = jnp.where(jnp.abs(values) > problem.eps**0.75, -slopes / jnp.abs(values), 0)
+    return dot(basis.T, unit * dot(vectors, parts)), dot(parts**2, jnp.abs(values))
 
 
 def _from_products(problem: Problem, point: Point, course: Course) -> Curvature:
@@ -118,4 +122,13 @@ def _from_products(problem: Problem, point: Point, course: Course) -> Curvature:
     stiffness = Stiffness(only(free, scale**2), only(free, scale**2 * jnp.abs(theta) + jnp.abs(images[3])))
     concave = bends[0] < -(problem.eps**0.4) * dot(weakest * scale, weakest * scale)
     idle = bends[2] <= problem.eps**0.5 * dot(stiffness.diagonal * theta, theta)
-    return Curvature(stiffness, newton, directions[:3], bends[:3], concave, jnp.where(idle, directions[2], 0))
+    return Curvature(
+        stiffness,
+        newton,
+        directions[:3],
+        bends[:3],
+        concave,
+        jnp.where(idle, directions[2], 0),
+        jnp.bool_(False),
+        jnp.zeros((), g.dtype),
+    )

@@ -12,6 +12,7 @@ from taylorjax.optimize.linalg import dot, ratio
 from taylorjax.optimize.problem import Point, Problem
 from taylorjax.optimize.status import DRIFTING, STUCK, WAVERING
 from taylorjax.optimize.stopping import Course, accuracy, gain, loss_noise
+from taylorjax.optimize.watch import SLOW_STEPS
 
 # A walk goes out to this many times the size of theta.
 _FURTHEST = 256.0
@@ -36,7 +37,13 @@ def inspect(problem: Problem, point: Point, course: Course, reason: Array, refin
     # What the remaining Newton step would gain is no evidence against a minimum.
     remaining = jnp.where(stationary, 4 * jnp.abs(dot(problem.slope(point), curvature.newton)), 0)
     margin = loss_noise(problem, point, course, curvature.stiffness.diagonal) + remaining
-    walk = _walk(problem, point, course, curvature, margin, stationary | stuck | (reason == DRIFTING))
+    # After a long crawl, a flat direction may be a curved valley that still falls, which no straight walk can
+    # follow. Its slope shows only from the very floor.
+    on_floor = at_limit | (judged.excess <= jnp.minimum(1e3 * problem.eps / course.tol, 1))
+    settled = on_floor & (curvature.hidden_gain <= 16 * margin)
+    stationary &= settled | ~curvature.singular | (course.steps < SLOW_STEPS)
+    wanted = stationary | stuck | (reason == DRIFTING) | (curvature.hidden_gain > margin)
+    walk = _walk(problem, point, course, curvature, margin, wanted)
 
     one_sided = jnp.any(walk.endless & walk.rose.reshape(-1, 2)[:, ::-1].ravel())
     # A loss that ignores the length of theta is also flat outwards only, but stays flat right up to zero.

@@ -26,6 +26,7 @@ from taylorjax.optimize.stopping import (
     loss_noise,
 )
 from taylorjax.optimize.trust_region import MAX_REFUSALS, Ball, BallStep, ball_step, box_step
+from taylorjax.optimize.watch import SLOW_STEPS
 
 # A parameter that merely happens to be near zero must still be able to leave it.
 _MOST_RESTRAINT = 1e6
@@ -115,7 +116,7 @@ class SafeguardedNewton:
         h = only_block(free, point.hessian)
         size = jnp.maximum(jnp.abs(point.theta), memory.size / 2)
         stiffness = _stiffness(h, g, size, memory.stiffness)
-        scale = _restrained(stiffness, size)
+        scale = _restrained(stiffness, size, course.steps)
         radius = memory.ball.radius(scale, _first_radius(g, point.theta, scale))
         untried = (memory.ball.reach == 0) & (not problem.least_squares)
         newton_radius = jnp.where(untried, jnp.inf, 1.5 * radius)
@@ -194,17 +195,19 @@ def _stiffness(h: Array, g: Array, size: Array, previous: Array) -> Array:
     return lax.cond(jnp.all(scale > 0), lambda: scale, borrow)
 
 
-def _restrained(stiffness: Array, size: Array) -> Array:
+def _restrained(stiffness: Array, size: Array, steps: Array) -> Array:
     """The trust region's metric: a step's length is ‖metric · step‖.
 
     By stiffness alone, a rate on which the loss hardly depends just now is flung to where it never matters
     again. So the few parameters of a formula move in proportion to their own sizes. Many parameters are
-    usually weights that have to change sign, and restraining those takes several times the steps.
+    usually weights that have to change sign, and restraining those takes several times the steps. A slow
+    run tries both in turn.
     """
     if size.size > _FEW_PARAMETERS:
         return stiffness
     weight = stiffness * size
-    return stiffness * jnp.clip(ratio(jnp.max(weight), weight, 1), 1, _MOST_RESTRAINT)
+    most = jnp.where(steps // SLOW_STEPS % 2 == 0, _MOST_RESTRAINT, 1)
+    return stiffness * jnp.clip(ratio(jnp.max(weight), weight, 1), 1, most)
 
 
 def _first_radius(g: Array, theta: Array, scale: Array) -> Array:

@@ -114,6 +114,14 @@ def test_least_squares_with_large_residuals_and_a_bound():
     np.testing.assert_allclose(result.theta, referee.x, rtol=1e-4)
 
 
+def test_least_squares_beyond_the_reach_of_the_normal_equations():
+    x = np.linspace(0, 1, 40)
+    powers, y = np.vander(x, 14), np.exp(x) + 1e-3 * np.random.default_rng(0).normal(size=40)
+    result = tj.least_squares(lambda b: powers @ b - y, np.zeros(14))
+    assert result.success
+    np.testing.assert_allclose(result.theta, np.linalg.lstsq(powers, y)[0], rtol=1e-3)
+
+
 @pytest.mark.skipif(not NIST.is_dir(), reason="NIST's files are not in ../shared/data/nist")
 @pytest.mark.parametrize("name", ["BoxBOD", "MGH09", "MGH10"])
 def test_nists_hardest_problems(name, monkeypatch):

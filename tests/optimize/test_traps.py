@@ -152,6 +152,15 @@ def test_a_bad_start_ends_at_once(name, method):
     assert "jnp.where" in result.message
 
 
+def test_a_curved_valley_that_falls_for_ever_is_no_success():
+    def loss(x):  # the infimum on this side is reached as x[0] = −x[1] goes to infinity
+        return jnp.sum((x[0] + x[1] * x[2] ** np.arange(1, 4) - np.array([0.032, 0.056, 0.099])) ** 2)
+
+    for start in [1.2, -1.2, 0.98], [2, -2, 0.9], [1, -1, 0.5]:
+        result = tj.minimize(loss, start)
+        assert result.success == (result.loss < 1e-15)
+
+
 def test_descent_that_only_a_mixture_of_flat_directions_shows():
     result = tj.minimize(lambda t: t[0] * t[1] * t[2] + jnp.sum(t**4), [0, 0, 0])
     assert result.success and result.loss == pytest.approx(-1 / 256)
