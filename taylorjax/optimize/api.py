@@ -160,4 +160,6 @@ def _fit(
     tol, tol_valid = check_number("tol", tol, layout.dtype, at_least=0, at_most=0.1)
     stepper, method_valid = method.prepare(problem, layout)
     task = Task(problem, stepper, theta, tol, max_steps, box_valid & tol_valid & method_valid)
-    return run(task, layout, rows, bool(covariance))
+    # The loss is traced by now, under the user's own settings.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return run(task, layout, rows, bool(covariance))

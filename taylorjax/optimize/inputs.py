@@ -192,9 +192,23 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def _sharded_automatically(array: Array) -> Array:
+    """The same shards on a mesh of automatic axes: outside `jax.set_mesh`, explicit ones defeat `jax.grad`."""
+    if is_traced(array) or not jax.sharding.get_abstract_mesh().empty:
+        return array
+    sharding = array.sharding
+    if not (isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes):
+        return array
+    mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array, jax.NamedSharding(mesh, sharding.spec))
+
+
 def _read_data(value: Any) -> Any:
     """Array-like data as a JAX array, anything else as it is."""
-    if isinstance(value, Array) or not (_is_number_list(value) or hasattr(value, "__array__")):
+    if isinstance(value, Array):
+        return _sharded_automatically(value)
+    if not (_is_number_list(value) or hasattr(value, "__array__")):
         return value
     array = _as_array(value)
     if isinstance(array, Array):

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from taylorjax.optimize.linalg import dot
 from taylorjax.tracing import Frozen
 
 # The most parameters for which a dense Hessian is formed.
@@ -76,8 +75,10 @@ class Problem:
     def expand_gauss_newton(self, theta: Array) -> Point:
         """The loss and its gradient, with JᵀJ for the Hessian."""
         residuals, rows = self.jacobian(theta)
-        parts = jnp.sum(residuals**2) / 2, dot(rows, residuals), jnp.dot(rows, rows.T, precision="highest")
-        return Point(theta, parts[0], parts[1].astype(theta.dtype), parts[2].astype(theta.dtype))
+        # Sums over explicitly sharded residuals have to say that every device wants the result.
+        whole = jax.P() if any(jax.typeof(residuals).sharding.spec) else None
+        g, h = (jnp.dot(rows, b, precision="highest", out_sharding=whole) for b in (residuals, rows.T))
+        return Point(theta, jnp.sum(residuals**2) / 2, g.astype(theta.dtype), h.astype(theta.dtype))
 
     def hessian_product(self, theta: Array, free: Array | None) -> Callable[[Array], Array]:
         """v ↦ Hv among the free parameters; on the others it is the identity."""

@@ -110,7 +110,9 @@ def test_sharded_data_in_single_precision(run_script):
         def fit(X, y):
             return tj.minimize(lambda b, X, y: jnp.sum(jnp.exp(X @ b) - y * (X @ b)), [0, 0], (X, y))
 
-        result, program = fit(*data), jax.jit(fit).lower(*data).compile().as_text()
+        explicit = jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows"))
+        result = fit(*jax.device_put(data, explicit))
+        program = jax.jit(fit).lower(*data).compile().as_text()
         assert "all-reduce" in program and "all-gather" not in program
         print(result.status, result.theta.dtype, *np.round(result.theta, 4))
         """,
