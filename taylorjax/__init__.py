@@ -16,8 +16,47 @@ if TYPE_CHECKING:
     from taylorjax.boosting.fit import boost
     from taylorjax.boosting.forest import Forest
     from taylorjax.boosting.objective import row_derivatives
+    from taylorjax.boosting.storage import load
+    from taylorjax.expansion import expand
+    from taylorjax.optimize import (
+        LBFGS,
+        GradientDescent,
+        Newton,
+        NewtonCG,
+        Optax,
+        Result,
+        Status,
+        Trace,
+        least_squares,
+        minimize,
+    )
+    from taylorjax.optimize.grid_search import grid_search
+    from taylorjax.optimize.surrogate_search import surrogate_search
+    from taylorjax.optimize.sweep import sweep
 
-# Names load on first use, so that a script pays only for the half that it calls.
+__all__ = [
+    "LBFGS",
+    "Forest",
+    "GradientDescent",
+    "Newton",
+    "NewtonCG",
+    "Optax",
+    "Result",
+    "Status",
+    "Trace",
+    "boost",
+    "expand",
+    "grid_search",
+    "least_squares",
+    "load",
+    "losses",
+    "minimize",
+    "row_derivatives",
+    "surrogate_search",
+    "sweep",
+]
+
+# Names load on first use, so that a script pays only for the half that it calls. The rest are in `optimize`.
 _HOMES = {
     "boost": "boosting.fit",
     "Forest": "boosting.forest",
@@ -27,31 +66,15 @@ _HOMES = {
     "grid_search": "optimize.grid_search",
     "surrogate_search": "optimize.surrogate_search",
     "sweep": "optimize.sweep",
-    **dict.fromkeys(
-        [
-            "minimize",
-            "least_squares",
-            "GradientDescent",
-            "Newton",
-            "NewtonCG",
-            "LBFGS",
-            "Optax",
-            "Result",
-            "Status",
-        ],
-        "optimize",
-    ),
 }
-
-__all__ = ["Forest", "boost", "losses", "row_derivatives"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'taylorjax' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"taylorjax.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"taylorjax.{_HOMES.get(name, 'optimize')}"), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *__all__})

@@ -16,7 +16,7 @@ def assemble(run: Run, rounds: int, held_out: np.ndarray | None) -> Forest:
     history = {"train": np.array(run.losses[: rounds + 1])[:, 0] / run.weights[0]}
     if held_out is not None:
         history["validation"] = held_out
-    pieces = [(piece, run.columns) for piece in run.trees]
+    pieces = [(Trees(*map(np.concatenate, zip(*run.trees, strict=True))), run.columns)] if run.trees else []
     if earlier is not None:
         pieces.insert(0, (earlier.trees, unstack(earlier.binning)))
         unknown = np.full(earlier.rounds, np.nan)

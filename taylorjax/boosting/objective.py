@@ -81,11 +81,12 @@ Objective = RowObjective | CoupledObjective
 
 
 def slope(objective: Objective, F: Any, output: Any, own: Any) -> Any:
-    """Each row's g for one output, when that output's scores are `own`."""
+    """Each row's g for one output, when that output's scores are `own`. It is NaN outside the loss's domain."""
     others = jnp.arange(len(F))[:, None] != output
-    return jax.grad(
-        lambda own: objective.losses(jnp.where(others, F, own) if len(F) > 1 else own[None]).sum()
-    )(own)
+    losses, pull_back = jax.vjp(
+        lambda own: objective.losses(jnp.where(others, F, own) if len(F) > 1 else own[None]), own
+    )
+    return jnp.where(jnp.isfinite(losses), pull_back(jnp.ones_like(losses))[0], jnp.nan)
 
 
 def hessian_column(objective: Objective, F: Any, output: Any) -> Any:

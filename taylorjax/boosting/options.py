@@ -51,7 +51,7 @@ class Options:
         defaults: dict[str, Any] = {"learning_rate": 0.1, "min_leaf": 1.0, "subsample": 1.0, "colsample": 1.0}
         if self.rounds is None:
             defaults = {
-                "learning_rate": float(np.clip(0.04 * (rows / 10_000) ** 0.25, 0.02, 0.15)),
+                "learning_rate": float(np.clip(0.04 * (rows / 10_000) ** 0.25, 0.02, 0.1)),
                 "min_leaf": float(np.clip(rows // 50, 1, 5)),
                 "subsample": 1.0 if couples_rows else 0.8,
                 "colsample": float(np.clip(1.5 / features**0.5, 0.25, 0.75)),

@@ -28,9 +28,7 @@ one, two = fit(loss, rounds=9, subsample=0.7), fit(loss, rounds=9, subsample=0.7
 preparation.choose_kernels = lambda job: PortableKernels()
 print(np.abs(one - two).max(), np.abs(one - fit(loss, rounds=9, subsample=0.7, devices=2)).max(), one.std())
 """
-    *differences, spread = map(
-        float, run_script(DATA + source, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu").split()
-    )
+    *differences, spread = map(float, run_script(DATA + source, JAX_NUM_CPU_DEVICES="2").split())
     assert max(differences) < 1e-8 < 0.3 < spread
 
 
@@ -55,7 +53,7 @@ try:
 except ValueError as error:
     print(error)
 """
-        return run_script(source, JAX_PLATFORMS="cpu").splitlines()
+        return run_script(source).splitlines()
 
     with ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(process, range(2)))

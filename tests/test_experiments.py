@@ -1,0 +1,71 @@
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.linear_model import GammaRegressor, LogisticRegression
+from sklearn.metrics import log_loss
+
+
+@pytest.fixture
+def script(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "experiments")
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module
+
+
+def figures():
+    return sorted(path.stem for path in Path("figures").glob("*.png"))
+
+
+def test_the_tour(script, capsys):
+    costs = script("tour").main(step_sizes=250, side=8)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "1 0.05 0.45 1.81 13.40 -0.55 1.64 3.36" in printed
+    assert "converges: 0.1715; 2 / h at the minimum: 0.1715" in printed
+    assert min(costs, key=costs.get) == "boosting this loss"
+    assert figures() == ["boosting", "paths", "step_sizes", "taylor"]
+
+
+def test_the_notes_four_ways_agree(script):
+    searches, runs = script("lecture_note").main()
+    found = [*(search.theta for search in searches), runs["Newton's method"].theta]
+    np.testing.assert_allclose(found, (np.sqrt(34) - 4) / 6, atol=0.006)
+
+
+def test_the_likelihood_fit_and_its_bootstrap(script):
+    likelihood = script("likelihood")
+    result, errors = likelihood.main(resamples=60)
+    X, y = likelihood.read_data()
+    referee = GammaRegressor(alpha=0, solver="newton-cholesky", tol=1e-12).fit(X, y)
+    np.testing.assert_allclose([result.theta[name] for name in likelihood.FEATURES], referee.coef_, rtol=1e-6)
+    np.testing.assert_allclose([errors[name] / result.standard_errors[name] for name in errors], 1, atol=0.35)
+
+
+@pytest.mark.filterwarnings("ignore:.C. was deprecated")
+def test_the_tuned_penalty_is_best_for_scikit_learn_too(script):
+    tuned, (X, X_held, y, y_held) = script("tune_penalty").main(features=10)
+
+    def held_out(log_penalty):
+        model = LogisticRegression(
+            C=np.exp(-log_penalty), fit_intercept=False, solver="newton-cholesky", tol=1e-12
+        )
+        return log_loss(y_held, model.fit(X, y).predict_proba(X_held))
+
+    below, at, above = (held_out(float(tuned.theta) + shift) for shift in (-0.05, 0, 0.05))
+    assert min(below, above) > at == pytest.approx(tuned.loss)
+
+
+def test_both_kinds_of_boosting_learn_and_differ(script):
+    first, second = (
+        f.history["validation"][-1] for f in script("gradient_or_newton").main(rounds=30).values()
+    )
+    assert first != second
+    assert max(first, second) < 0.25
+    assert figures() == ["gradient_or_newton"]
+
+
+def test_prediction_intervals_cover_and_follow_the_spread(script):
+    coverage, correlation = script("prediction_intervals").main(rows=2000)
+    assert coverage == pytest.approx(0.9, abs=0.04)
+    assert correlation > 0.9

@@ -1,0 +1,83 @@
+import io
+
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib import pyplot
+
+import taylorjax as tj
+from taylorjax import plot
+
+
+def cubic(theta):
+    return 2 - 3 * theta + 4 * theta**2 + 2 * theta**3
+
+
+def lines(ax):
+    ax.figure.canvas.draw()
+    assert ax.get_xlabel()
+    return {line.get_label(): line.get_xydata().T for line in ax.lines}
+
+
+def test_approximations_are_the_notes():
+    ax = pyplot.subplots()[1]
+    assert plot.approximations(cubic, 1.0, -2, 1.5, ax=ax) is ax
+    drawn = lines(ax)
+    theta = drawn["loss"][0]
+    np.testing.assert_allclose(drawn["loss"][1], cubic(theta))
+    np.testing.assert_allclose(drawn["order 1"][1], 5 + 11 * (theta - 1))
+    np.testing.assert_allclose(drawn["order 2"][1], 5 + 11 * (theta - 1) + 10 * (theta - 1) ** 2)
+
+
+def test_a_path_and_its_convergence_show_the_trace():
+    result = tj.minimize(cubic, 1.0, method=tj.GradientDescent(0.1), tol=0, max_steps=20, trace=True)
+    trace = result.trace
+    np.testing.assert_array_equal(lines(plot.path(cubic, result))["steps"], [trace.theta, trace.loss])
+    np.testing.assert_array_equal(lines(plot.convergence(result, label="g"))["g"][1], abs(trace.gradient))
+    np.testing.assert_array_equal(lines(plot.convergence(result, 1.5, "l"))["l"][1], trace.loss - 1.5)
+    ran_off = tj.minimize(cubic, -2.0, method=tj.GradientDescent(0.1), max_steps=20, trace=True)
+    assert -100 < plot.path(cubic, ran_off).get_xlim()[0] < -2
+    with pytest.raises(ValueError, match="trace=True"):
+        plot.convergence(tj.grid_search(cubic, -2, 1.5))
+
+
+def test_contours_are_level_sets_and_are_drawn_once():
+    def loss(theta):
+        return theta["a"] ** 2 + 3 * (theta["b"] - 1) ** 2
+
+    result = tj.minimize(loss, {"a": 2.0, "b": 0.0}, method=tj.GradientDescent(0.1), max_steps=30, trace=True)
+    ax = plot.path(loss, result, label="again", ax=plot.path(loss, result))
+    (contours,) = ax.collections
+    a, b = contours.get_paths()[4].vertices.T
+    np.testing.assert_allclose(loss({"a": a, "b": b}), contours.levels[4], rtol=0.01)
+    np.testing.assert_array_equal(lines(ax)["again"], [result.trace.theta["a"], result.trace.theta["b"]])
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "b")
+
+
+def test_a_sweep_by_status():
+    def descend(nu, start):
+        return tj.minimize(cubic, start, method=tj.GradientDescent(nu), max_steps=300)
+
+    swept = tj.sweep(descend, start=[1, -3, 0], nu=[0.001, 0.05, 0.08, 0.2])
+    drawn = lines(plot.sweep(swept, "nu"))
+    assert sorted(drawn["converged"][0]) == [0.05, 0.05, 0.08, 0.08]
+    assert drawn["max steps"][1].tolist() == [300] * 4
+    (mesh,) = plot.sweep(swept, "nu", "start").collections
+    assert mesh.get_array().tolist() == swept.results.status[[1, 2, 0]].tolist()
+    assert plot.sweep(tj.sweep(lambda x: x, x=np.geomspace(1e-4, 1, 9))).get_xscale() == "log"
+    with pytest.raises(ValueError, match="'mu' must be a grid"):
+        plot.sweep(swept, "mu")
+
+
+def test_forests_pictures_keep_users_text():
+    x = np.random.default_rng(0).normal(size=(4, 3000))
+    X = dict(zip([r"$\frac$", "a<b [m]", "cost in $", "unused"], x, strict=True))
+    forest = tj.boost(tj.losses.squared_error, X, x.T @ [3, 1, 2, 0], rounds=6, max_depth=4, validation=0.2)
+    ax = plot.importance(forest, top=3)
+    assert [bar.get_width() for bar in ax.patches] == sorted(forest.importance().values())[1:]
+    curves = plot.learning_curves(forest, label="_$1 or $2")
+    np.testing.assert_array_equal(curves.lines[0].get_ydata(), forest.history["validation"])
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        for axes, texts in ((ax, [r"$\frac$", "a&lt;b [m]", "cost in $"]), (curves, ["_$1 or $2, train"])):
+            axes.figure.savefig(svg := io.StringIO(), format="svg")
+            assert all(f"{text}</text>" in svg.getvalue() for text in texts)
