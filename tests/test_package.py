@@ -40,7 +40,7 @@ def test_numba_kernels_stay_in_bounds(run_script):
         sys.unraisablehook = lambda error: (print(error.exc_value, file=sys.stderr), os._exit(1))
         random = np.random.default_rng(0)
         for rows, columns, depth in [(1, 1, 1), (9, 3, 9), (4099, 70, 3), (33_000, 65, 3)]:
-            X = pd.DataFrame(np.where(random.random((rows, columns)) < 0.1, np.nan, random.normal(size=(rows, columns))))
+            X = pd.DataFrame(random.normal(size=(rows, columns))).mask(random.random((rows, columns)) < 0.1)
             X["few"], X["many"] = (random.integers(levels, size=rows).astype(str) for levels in (5, 256))
             y = random.normal(size=rows)
             forest = tj.boost(tj.losses.squared_error, X, y, rounds=2, max_depth=depth, subsample=0.9, monotone={0: 1})

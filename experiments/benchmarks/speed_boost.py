@@ -196,6 +196,20 @@ def whole_scripts(rows, columns, repeats):
     )
 
 
+def growth():
+    import taylorjax as tj
+
+    seconds = []
+    for rows in (500_000, 5_000_000):
+        X, y = table("binary", rows, 32)
+        tj.boost(users_loss("binary"), X, y, rounds=1)
+        seconds.append(timed(taylorjax, "binary", X, y, 6)[0])
+    print(
+        f"warm fit at ten times the rows: {seconds[1]:.1f} s, {seconds[1] / seconds[0]:.1f} times as long",
+        flush=True,
+    )
+
+
 def main(tabular=None, only=None):
     def wanted(name):
         return not only or name in only
@@ -219,6 +233,7 @@ def main(tabular=None, only=None):
         whole_scripts(20_000, 20, repeats=3)
         whole_scripts(500_000, 32, repeats=2)
     if wanted("growth"):
+        growth()
         whole_scripts(5_000_000, 32, repeats=1)
 
 
