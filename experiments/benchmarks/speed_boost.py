@@ -8,10 +8,11 @@ Whole scripts and peak memory are measured in fresh processes.
 
 import argparse
 import functools
-import resource
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from synthetic import table
@@ -174,11 +175,14 @@ def prediction():
 def script(library, rows, columns):
     """Import, fit and predict, as a script would; print the seconds and the peak memory above the input."""
     X, y = table("binary", int(rows), int(columns))
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")  # forget the peak of making the data
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of making the data
+    before = peak_mebibytes()
     seconds, _ = timed(lambda: globals()[library]("binary", X, y, 6)(X[:100_000]))
-    print(seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+    print(seconds, peak_mebibytes() - before)
+
+
+def peak_mebibytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def whole_scripts(rows, columns, repeats):

@@ -190,3 +190,22 @@ def test_single_precision_mode_works_and_stays_as_it_was(run_script):
     )
     expected = [3 / 7, 12 / 13, np.log(3 / 4), 3 * np.log(12), 0, 1]
     np.testing.assert_allclose(np.array(printed.split(), float), expected, atol=5e-3)
+
+
+def test_ctrl_c_ends_a_fit_that_would_take_hours_and_only_a_terminal_gets_a_bar(run_script):
+    printed = run_script(
+        """
+        import io, os, signal, sys, threading, numpy as np, taylorjax as tj
+        X = np.random.default_rng(0).normal(size=(100_000, 2))
+        tj.boost(tj.losses.squared_error, X, X[:, 0], rounds=1, max_depth=1)
+        for terminal in (True, False):
+            sys.stderr = io.StringIO()
+            sys.stderr.isatty = lambda: terminal
+            threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                tj.boost(tj.losses.squared_error, X, X[:, 0], rounds=10**7, max_depth=1)
+            except KeyboardInterrupt:
+                print("boosting" in sys.stderr.getvalue())
+        """
+    )
+    assert printed.split() == ["True", "False"]

@@ -10,9 +10,12 @@ import pytest
 
 import taylorjax as tj
 from taylorjax.boosting import preparation, programs
+from taylorjax.boosting.binning import BinnedColumn, quantile_edges, stack
 from taylorjax.boosting.kernels import portable_tables
 from taylorjax.boosting.kernels.cpu import CpuKernels, ffi
+from taylorjax.boosting.kernels.cpu.binning import bin_rows
 from taylorjax.boosting.kernels.portable import PortableKernels
+from taylorjax.boosting.layout import MISSING
 from taylorjax.boosting.tables import matrix_of, read_table
 
 
@@ -68,6 +71,29 @@ def test_both_kernels_predict_alike_and_as_in_training(depth, columns):
     np.testing.assert_allclose(forest.predict(X), expected, atol=1e-13)
     assert forest.predict(X[:1]) == forest.predict(X)[0]
     assert np.mean((y - expected) ** 2) / 2 == pytest.approx(forest.history["train"][-1])
+
+
+@pytest.mark.parametrize("rows", [5, 5000])
+def test_both_kernels_bin_as_searchsorted_does(rows):
+    random = np.random.default_rng(0)
+    x = random.normal(size=5000)
+    values = np.column_stack(
+        [x, np.exp(20 * x), x * 4e307, x * 1e-305, np.round(x), x > 0, np.where(x > 1, np.inf, x)]
+    )
+    columns = [
+        BinnedColumn(
+            index, quantile_edges(column, None, np.inf, -np.inf), np.empty(0, np.uint8), False, False
+        )
+        for index, column in enumerate(values.T)
+    ]
+    values[:3] = [[np.nan], [np.inf], [-np.inf]]
+    values[3], values = [column.edges[-1] for column in columns], values[:rows]
+    expected = np.array([np.searchsorted(c.edges, values[:, c.feature], side="right") for c in columns])
+    expected[:, 0] = MISSING
+    binning, found = stack(columns)[0], np.zeros(expected.shape, np.uint8)
+    bin_rows(values, np.arange(rows), binning, found, 0)
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(portable_tables.bin_values(values, binning).T, expected)
 
 
 def test_the_accelerator_program_lowers_for_cuda_without_the_host(monkeypatch):

@@ -1,16 +1,26 @@
 """Turning a table's values into bins."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from taylorjax.boosting.kernels.cpu.compiling import inlined, threadable
+from taylorjax.boosting.kernels.cpu.compiling import inlined, inner, threadable
 from taylorjax.boosting.kernels.cpu.histograms import GROUP
 from taylorjax.boosting.kernels.cpu.threads import in_threads
 from taylorjax.boosting.layout import MISSING, Binning
 
 U = np.uint64
 BLOCK = 256  # rows whose values stay in cache while each of their columns is visited
+CELLS = 1024
+
+
+class Index(NamedTuple):
+    """A head start for the search among each column's edges: their range, cut into equal cells."""
+
+    low: Any
+    scale: Any
+    before: Any  # (columns, cells): the edges in earlier cells
+    stride: Any  # the first step of a binary search that covers the fullest cell
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -71,17 +81,49 @@ def _extremes(flat: Any, row_step: int, step: int, rows: Any, width: int) -> Any
 
 
 @inlined
-def bin_column(flat: Any, row_step: int, offset: int, rows: Any, edges: Any, lookup: Any, out: Any) -> None:
+def _cell(x: float, low: float, scale: float, cells: int) -> Any:
+    place = (x - low) * scale
+    return U(np.int64(min(place, cells - 1.0) if place > 0 else 0.0))
+
+
+@inner
+def index_edges(edges: Any, rows: int) -> Index:
+    """For a few rows, one cell: the index would take longer to make than it saves."""
+    count, cells = len(edges), CELLS if rows >= CELLS else 1
+    index = Index(np.zeros(count), np.zeros(count), np.zeros((count, cells), np.uint8), np.full(count, 128))
+    for c in range(count if cells > 1 else 0):
+        own = edges[c][~np.isnan(edges[c])]
+        if len(own) > 1:
+            index.low[c], index.scale[c] = own[0], (cells - 1) / (own[-1] - own[0])
+        held = np.zeros(cells, np.int64)
+        for edge in own:
+            held[_cell(edge, index.low[c], index.scale[c], cells)] += 1
+        for cell in range(1, cells):
+            index.before[c, cell] = index.before[c, cell - 1] + held[cell - 1]
+        while index.stride[c] > max(held.max(), 1):
+            index.stride[c] //= 2
+    return index
+
+
+@inlined
+def bin_column(
+    flat: Any, row_step: int, offset: int, rows: Any, edges: Any, lookup: Any, index: Index, c: int, out: Any
+) -> None:
     if len(lookup):
         for i in range(len(rows)):
             code = flat[U(offset + rows[i] * row_step)]
             out[i] = lookup[U(code)] if 0 <= code < len(lookup) else MISSING
         return
+    low, scale, before, step = index.low[c], index.scale[c], index.before[c], index.stride[c]
     for i in range(len(rows)):
-        x, below = flat[U(offset + rows[i] * row_step)], U(0)
-        for step in (128, 64, 32, 16, 8, 4, 2, 1):
-            below += U(step) * U(edges[below + U(step - 1)] <= x)
-        out[i] = below | U(MISSING * (x != x))
+        x = flat[U(offset + rows[i] * row_step)]
+        out[i] = before[_cell(x, low, scale, len(before))] | MISSING * (x != x)
+    while step:
+        for i in range(len(rows)):
+            # The last edge is always NaN, which no value passes.
+            edge = edges[U(min(out[i] + step - 1, MISSING - 1))]
+            out[i] += step * (edge <= flat[U(offset + rows[i] * row_step)])
+        step //= 2
 
 
 @threadable
@@ -97,11 +139,14 @@ def _bin_rows(
     out: Any,
     start: int,
 ) -> None:
+    index = index_edges(edges, len(rows))
     for first in range(0, len(rows), BLOCK):
         block = rows[first : first + BLOCK]
         for c in range(len(feature)):
             table = lookup[offsets[c] : offsets[c + 1]]
-            bin_column(flat, row_step, feature[c] * step, block, edges[c], table, out[c][start + first :])
+            bin_column(
+                flat, row_step, feature[c] * step, block, edges[c], table, index, c, out[c][start + first :]
+            )
 
 
 @threadable

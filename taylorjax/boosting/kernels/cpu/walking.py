@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taylorjax.boosting.kernels.cpu.binning import bin_column, flattened
+from taylorjax.boosting.kernels.cpu.binning import bin_column, flattened, index_edges
 from taylorjax.boosting.kernels.cpu.compiling import inlined, threadable
 from taylorjax.boosting.kernels.cpu.threads import in_threads
 from taylorjax.boosting.layout import BINS, NO_SPLIT, Binning, Trees
@@ -90,18 +90,12 @@ def _score_rows(
     size = min(BLOCK, stop - start)
     bins = np.zeros((max(len(feature), 1), size), np.uint8)
     narrow, wide = np.empty(size, np.uint8), np.empty(size, np.uint16)
+    index = index_edges(edges, stop - start)
     for begin in range(start, stop, BLOCK):
         rows = np.arange(begin, min(begin + BLOCK, stop))
         for c in range(len(feature)):
-            bin_column(
-                flat,
-                row_step,
-                feature[c] * step,
-                rows,
-                edges[c],
-                lookup[offsets[c] : offsets[c + 1]],
-                bins[c],
-            )
+            table = lookup[offsets[c] : offsets[c + 1]]
+            bin_column(flat, row_step, feature[c] * step, rows, edges[c], table, index, c, bins[c])
         for t in range(trees):
             out = scores[t % len(scores)][begin : begin + len(rows)]
             if by_ranges[t] and len(rows) >= 64:
