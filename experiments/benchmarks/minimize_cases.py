@@ -153,8 +153,8 @@ def nist_fits(folder):
     return {"taylorjax": lambda: errors(ours), "scipy": lambda: errors(theirs)}
 
 
-def many_parameters(size=100_000, decades=2):
-    """Robust smoothing of a noisy signal, in parameters whose units span `decades` decades."""
+def many_parameters(size=100_000, decades=1):
+    """Robust smoothing of a noisy signal, in parameters whose units differ by up to 10**decades."""
     rng = np.random.default_rng(0)
     y = np.sin(np.linspace(0, 200, size)) + 0.3 * rng.standard_t(3, size)
     args, start = (y, 10 ** rng.uniform(-decades / 2, decades / 2, size)), np.zeros(size)

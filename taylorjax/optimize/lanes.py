@@ -64,6 +64,7 @@ def _chunk_size(task: Task) -> int:
     sizes = [getattr(variable.aval, "size", 1) for equation in equations for variable in equation.outvars]
     parameters = task.theta0.size
     elements = max(parameters, *sizes, 1) * (parameters if task.method.uses_hessian else 1)
-    if elements <= _NATIVE_ELEMENTS:
+    # First-order lanes on shared data gain more from batching, which makes matrix products of them.
+    if elements <= _NATIVE_ELEMENTS * (64 if task.method.uses_hessian else 1):
         return 1
     return max(1, min(_MAX_CHUNK, _CHUNK_ELEMENTS // elements))

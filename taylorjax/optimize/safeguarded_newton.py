@@ -28,9 +28,17 @@ from taylorjax.optimize.stopping import (
 from taylorjax.optimize.trust_region import MAX_REFUSALS, Ball, BallStep, ball_step, box_step
 from taylorjax.optimize.watch import SLOW_STEPS
 
-# A parameter that merely happens to be near zero must still be able to leave it.
-_MOST_RESTRAINT = 1e6
 _FEW_PARAMETERS = 12
+
+
+class _Tuning(NamedTuple):
+    fading: float  # the share of a parameter's stiffness that is remembered for a step
+    restraint: float  # at most; a parameter that merely happens to be near zero must be able to leave it
+    first_reach: float  # the first damped step, as a share of theta
+
+
+# Chosen by the share of standard hard problems solved from many random starts.
+_EXACT, _GAUSS_NEWTON = _Tuning(0.7, 1e6, 1.0), _Tuning(0.9, 10.0, 0.2)
 
 
 class _Memory(NamedTuple):
@@ -114,10 +122,12 @@ class SafeguardedNewton:
     def step(self, problem: Problem, memory: _Memory, point: Point, course: Course) -> tuple[Proposal, Any]:
         free, g = problem.free(point), problem.slope(point)
         h = only_block(free, point.hessian)
+        tuning = _GAUSS_NEWTON if problem.least_squares else _EXACT
         size = jnp.maximum(jnp.abs(point.theta), memory.size / 2)
-        stiffness = _stiffness(h, g, size, memory.stiffness)
-        scale = _restrained(stiffness, size, course.steps)
-        radius = memory.ball.radius(scale, _first_radius(g, point.theta, scale))
+        stiffness = _stiffness(h, g, size, tuning.fading * memory.stiffness)
+        scale = _restrained(stiffness, size, course.steps, tuning.restraint)
+        own_size = norm(scale * only(g != 0, point.theta))
+        radius = memory.ball.radius(scale, jnp.maximum(tuning.first_reach * own_size, norm(g / scale)))
         untried = (memory.ball.reach == 0) & (not problem.least_squares)
         newton_radius = jnp.where(untried, jnp.inf, 1.5 * radius)
         unit = 1 / scale
@@ -179,11 +189,11 @@ def _secant_update(point: Point, trial: Point) -> Point:
     return trial._replace(hessian=point.hessian + jnp.outer(gained, change) - jnp.outer(lost, image))
 
 
-def _stiffness(h: Array, g: Array, size: Array, previous: Array) -> Array:
+def _stiffness(h: Array, g: Array, size: Array, remembered: Array) -> Array:
     """About the root of each parameter's curvature, and never zero. It carries the parameter's units."""
     # Where the curvature vanishes, the slope over the parameter's own size stands in for it.
     scale = jnp.sqrt(jnp.abs(diagonal(h)) + ratio(jnp.abs(g), size))
-    scale = jnp.maximum(scale, 0.7 * previous)
+    scale = jnp.maximum(scale, remembered)
 
     def borrow() -> Array:
         # A parameter at zero with no curvature has no units of its own, so it takes them from the others.
@@ -195,7 +205,7 @@ def _stiffness(h: Array, g: Array, size: Array, previous: Array) -> Array:
     return lax.cond(jnp.all(scale > 0), lambda: scale, borrow)
 
 
-def _restrained(stiffness: Array, size: Array, steps: Array) -> Array:
+def _restrained(stiffness: Array, size: Array, steps: Array, restraint: float) -> Array:
     """The trust region's metric: a step's length is ‖metric · step‖.
 
     By stiffness alone, a rate on which the loss hardly depends just now is flung to where it never matters
@@ -206,10 +216,5 @@ def _restrained(stiffness: Array, size: Array, steps: Array) -> Array:
     if size.size > _FEW_PARAMETERS:
         return stiffness
     weight = stiffness * size
-    most = jnp.where(steps // SLOW_STEPS % 2 == 0, _MOST_RESTRAINT, 1)
+    most = jnp.where(steps // SLOW_STEPS % 2 == 0, restraint, 1)
     return stiffness * jnp.clip(ratio(jnp.max(weight), weight, 1), 1, most)
-
-
-def _first_radius(g: Array, theta: Array, scale: Array) -> Array:
-    gradient_step, own_size = norm(g / scale), norm(scale * only(g != 0, theta))
-    return jnp.maximum(own_size, gradient_step)
