@@ -14,7 +14,7 @@ from taylorjax.boosting.job import Job
 from taylorjax.boosting.kernels import Kernels
 from taylorjax.boosting.kernels.cpu import CpuKernels
 from taylorjax.boosting.kernels.cpu.threads import thread_count
-from taylorjax.boosting.kernels.portable import PortableKernels
+from taylorjax.boosting.kernels.portable import PortableKernels, suits_pairs
 from taylorjax.boosting.layout import Totals
 from taylorjax.boosting.objective import CoupledObjective, RowObjective, trace_loss
 from taylorjax.boosting.start import choose_mixing, find_start, typical_step
@@ -53,6 +53,10 @@ def begin(job: Job, train: Part, held: Part | None) -> Run:
         return local_rows(scores.g)[:, : len(train.rows)]
 
     columns, binned = bin_parts(parts, job.schema, gradient, capacity, cluster)
+    if isinstance(plan.kernels, PortableKernels) and all(
+        cluster.exchange(suits_pairs(binned, len(train.rows)))
+    ):
+        plan = dataclasses.replace(plan, kernels=PortableKernels(paired=True))
     bins = jax.tree.map(cluster.by_rows, plan.kernels.arrange(binned), plan.kernels.row_axes)
     weights = cluster.total(np.array([part.take(part.weight).sum() if part else 0 for part in (train, held)]))
     reach = typical_step(totals)

@@ -45,7 +45,7 @@ def fit_with(kernels, monkeypatch, *args, **options):
 def test_both_kernels_grow_the_same_forest(loss, options, monkeypatch):
     data, options = mixed_table(), {"rounds": 8, "max_depth": 4} | options
     numba = fit_with(CpuKernels(2), monkeypatch, loss, *data, **options)
-    plain = fit_with(PortableKernels(), monkeypatch, loss, *data, **options)
+    plain = fit_with(PortableKernels(paired="monotone" in options), monkeypatch, loss, *data, **options)
     np.testing.assert_array_equal(numba.trees.column, plain.trees.column)
     np.testing.assert_array_equal(numba.trees.moves, plain.trees.moves)
     np.testing.assert_allclose(numba.trees.value, plain.trees.value, atol=1e-7)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from taylorjax.boosting import formulas
 from taylorjax.boosting.layout import BINS, MISSING, NO_SPLIT, Coding, Columns, Growth, Rules
@@ -13,6 +14,9 @@ from taylorjax.boosting.layout import BINS, MISSING, NO_SPLIT, Coding, Columns, 
 LEAF_COPIES = 512
 HISTOGRAM_CELLS = 1 << 18
 COLUMNS_AT_ONCE = 32
+# Counting two columns as one of 256² bins halves the additions. It pays on long tables with no crowded bin,
+# while the joint tables fit a GPU's cache.
+PAIRED_ROWS, PAIRED_BIN_SHARE, PAIRED_NODES = 1_000_000, 1 / 16, 2
 
 
 class Rows(NamedTuple):
@@ -24,6 +28,7 @@ class Rows(NamedTuple):
 class PortableKernels:
     """See `kernels.Kernels`. Here `bins` is one (rows, columns) array."""
 
+    paired: bool = False
     unrolled: bool = True
     row_axes: int = 0
 
@@ -55,8 +60,9 @@ class PortableKernels:
         first, count = (1 << level) // 2, max((1 << level) // 2, 1)
         slot = rows.node.astype(jnp.int32) - first
         slot = jnp.where((slot >= 0) & (rows.coded[:, 1] != 0), slot, count)
+        histogram = _histogram_by_pairs if self.paired and count <= PAIRED_NODES else _histogram
         parts = [
-            _histogram(bins[:, start : start + COLUMNS_AT_ONCE], slot, rows.coded, count)
+            histogram(bins[:, start : start + COLUMNS_AT_ONCE], slot, rows.coded, count)
             for start in range(0, bins.shape[1], COLUMNS_AT_ONCE)
         ]
         return store.at[first : first + count].set(jnp.concatenate(parts, axis=1))
@@ -89,6 +95,14 @@ class PortableKernels:
         return F + jnp.take_along_axis(value, leaf.astype(jnp.int32), 1, mode="promise_in_bounds")
 
 
+def suits_pairs(columns: Any, rows: int) -> bool:
+    """Whether the first `rows` rows of a (columns, rows) array of bins are quicker to count in pairs."""
+    if rows < PAIRED_ROWS:
+        return False
+    sample = np.asarray(columns[:, : rows : max(1, rows // 2000)])
+    return all(np.bincount(column).max() <= PAIRED_BIN_SHARE * len(column) for column in sample)
+
+
 def descend(node: Any, bins: Any, tree: Any, level: int) -> Any:
     """Each row's node after the splits of one level."""
     split = node.astype(jnp.int32) + (1 << level)
@@ -112,15 +126,23 @@ def _exact_sums(leaf: Any, values: Any, size: Any, nodes: int) -> Any:
     return jnp.where(spoilt[:, None] > 0, jnp.nan, table.astype(jnp.float64).sum(0) * unit)
 
 
-def _histogram(bins: Any, slot: Any, coded: Any, count: int) -> Any:
+def _histogram(bins: Any, slot: Any, coded: Any, count: int, size: int = BINS) -> Any:
     rows, width = bins.shape
-    cells = count * width * BINS
+    cells = count * width * size
     copies = max(1, min(HISTOGRAM_CELLS // cells, rows // 4096))
     copy = jnp.arange(rows, dtype=jnp.int32) % copies
-    first = jnp.where(slot < count, (copy * count + slot) * width * BINS, copies * cells)
-    cell = first[:, None] + jnp.arange(width, dtype=jnp.int32) * BINS + bins
+    first = jnp.where(slot < count, (copy * count + slot) * width * size, copies * cells)
+    cell = first[:, None] + jnp.arange(width, dtype=jnp.int32) * size + bins
     table = jnp.zeros((copies * cells, 2), jnp.int64).at[cell].add(coded[:, None, :], mode="drop")
-    return table.reshape(copies, count, width, BINS, 2).sum(0)
+    return table.reshape(copies, count, width, size, 2).sum(0)
+
+
+def _histogram_by_pairs(bins: Any, slot: Any, coded: Any, count: int) -> Any:
+    width = bins.shape[1]
+    first, second = bins[:, 0::2], jnp.pad(bins[:, 1::2], ((0, 0), (0, width % 2)))
+    joint = _histogram(first.astype(jnp.int32) * BINS + second, slot, coded, count, BINS * BINS)
+    joint = joint.reshape(count, -1, BINS, BINS, 2)
+    return jnp.stack([joint.sum(3), joint.sum(2)], axis=2).reshape(count, -1, BINS, 2)[:, :width]
 
 
 def _best_split(

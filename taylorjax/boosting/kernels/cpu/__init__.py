@@ -72,10 +72,8 @@ class CpuKernels:
     ) -> Any:
         in_cache = np.bool_(bins.words.size < CACHED_WORDS)
         reads = bins.words, rows, columns.bin_count, tree, rules, jnp.int64(level), in_cache
-        tasks, width = (
-            min(self.tasks, 2 * self.threads),
-            min(store.shape[1], histograms.LINE * histograms.GROUP),
-        )
+        tasks = self.threads if in_cache else min(self.tasks, 2 * self.threads)
+        width = min(store.shape[1], histograms.LINE * histograms.GROUP)
         spill = histograms.Spill(Fresh((tasks, width, BINS, 2), jnp.int64), Fresh((tasks, 2), jnp.int64))
         return self._call(histograms.histograms, (tasks, self.threads), reads, (store, spill))[0]
 
