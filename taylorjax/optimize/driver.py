@@ -47,14 +47,17 @@ class Outcome(NamedTuple):
 
 def solve(task: Task, rows: int) -> Outcome:
     """The whole run as one computation. `rows` is the length of the trace, or 0 for none."""
+    return finish(task, conclude(task, begin(task, rows)))
+
+
+def conclude(task: Task, state: State) -> State:
+    """Step and inspect in turn until the run has its final status."""
 
     def run_and_judge(state: State) -> State:
         state = advance(task, state, None)
         return when(state.status < RUNNING, lambda state: judge(task, state), state)
 
-    return finish(
-        task, lax.while_loop(lambda state: state.status == RUNNING, run_and_judge, begin(task, rows))
-    )
+    return lax.while_loop(lambda state: state.status <= RUNNING, run_and_judge, state)
 
 
 def begin(task: Task, rows: int) -> State:

@@ -39,8 +39,8 @@ def inspect(problem: Problem, point: Point, course: Course, reason: Array, refin
     margin = loss_noise(problem, point, course, curvature.stiffness.diagonal) + remaining
     # After a long crawl, a flat direction may be a curved valley that still falls, which no straight walk can
     # follow. Its slope shows only from the very floor.
-    on_floor = at_limit | (judged.excess <= jnp.minimum(1e3 * problem.eps / course.tol, 1))
-    settled = on_floor & (curvature.hidden_gain <= 16 * margin)
+    on_floor = judged.excess <= jnp.minimum(1e3 * problem.eps / course.tol, 1)
+    settled = (on_floor | at_limit) & (curvature.hidden_gain <= jnp.where(on_floor, 4, 1e-4) * margin)
     stationary &= settled | ~curvature.singular | (course.steps < SLOW_STEPS)
     wanted = stationary | stuck | (reason == DRIFTING) | (curvature.hidden_gain > margin)
     walk = _walk(problem, point, course, curvature, margin, wanted)

@@ -1,12 +1,14 @@
-"""Many runs at once. A batched loop lasts as long as its slowest lane, so on a CPU lanes go in chunks."""
+"""Many runs at once. A batched loop lasts as long as its slowest lane, so lanes are regrouped."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from taylorjax.optimize.driver import Outcome, Task, solve
+from taylorjax.optimize.driver import Outcome, State, Task, advance, begin, conclude, finish, solve
+from taylorjax.optimize.status import RUNNING
 
 # A chunk's arrays should stay in the processor's cache, yet be long enough to pay for each operation's call.
 _CHUNK_ELEMENTS = 2**16
@@ -15,12 +17,12 @@ _MAX_CHUNK = 256
 _MAX_BATCHED_ROWS = 256
 # From jax 0.12 a loop over small arrays compiles to one native function, and lanes are fastest one by one.
 _NATIVE_ELEMENTS = 256 if jax.__version_info__ >= (0, 12) else 0
+# An accelerator wants all lanes at once, but with this many it pays to finish the slowest few on their own.
+_MANY_LANES, _STRAGGLERS = 2**14, 1 / 16
 
 
 def solve_in_chunks(task: Task, rows: int) -> Outcome:
     """`solve`, with its own rule for `vmap`."""
-    if jax.default_backend() != "cpu":
-        return solve(task, rows)
 
     @jax.custom_batching.custom_vmap
     def run(task: Task) -> Outcome:
@@ -30,20 +32,53 @@ def solve_in_chunks(task: Task, rows: int) -> Outcome:
 
     @run.def_vmap
     def run_lanes(lanes: int, batched: list[Task], task: Task) -> tuple[Outcome, Any]:
-        outcome = _in_chunks(task, batched[0], lanes, size, rows)
+        if jax.default_backend() == "cpu":
+            outcome = _in_chunks(task, batched[0], lanes, size, rows)
+        elif lanes < _MANY_LANES:
+            outcome = _in_chunks(task, batched[0], lanes, max(lanes, 2), rows)
+        else:
+            outcome = stragglers_apart(task, batched[0], lanes, rows)
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return run(task)
 
 
-def _in_chunks(task: Task, batched: Task, lanes: int, most: int, rows: int) -> Outcome:
-    def part(take: Any) -> Task:
-        return jax.tree.map(lambda flag, leaf: take(leaf) if flag else leaf, batched, task)
+def stragglers_apart(task: Task, batched: Task, lanes: int, rows: int) -> Outcome:
+    """Step all lanes while many run. Then gather those that are slow or need inspection, a few at a time."""
+    few = max(1, int(lanes * _STRAGGLERS))
 
+    def over_lanes(function: Any) -> Any:
+        return jax.vmap(function, in_axes=(_axes(batched), 0))
+
+    def conclude_some(states: State) -> State:
+        chosen = jnp.argsort(states.status > RUNNING)[:few]
+        some = jax.tree.map(lambda leaf: leaf[chosen], states)
+        some = over_lanes(conclude)(_part(task, batched, lambda leaf: leaf[chosen]), some)
+        return jax.tree.map(lambda whole, new: whole.at[chosen].set(new), states, some)
+
+    states = over_lanes(lambda task, _: begin(task, rows))(task, jnp.arange(lanes))
+    states = lax.while_loop(
+        lambda states: jnp.sum(states.status == RUNNING) > few,
+        lambda states: over_lanes(lambda task, state: advance(task, state, jnp.int32(1)))(task, states),
+        states,
+    )
+    states = lax.while_loop(lambda states: jnp.any(states.status <= RUNNING), conclude_some, states)
+    return over_lanes(finish)(task, states)
+
+
+def _axes(batched: Task) -> Task:
+    return jax.tree.map(lambda flag: 0 if flag else None, batched)
+
+
+def _part(task: Task, batched: Task, take: Any) -> Task:
+    return jax.tree.map(lambda flag, leaf: take(leaf) if flag else leaf, batched, task)
+
+
+def _in_chunks(task: Task, batched: Task, lanes: int, most: int, rows: int) -> Outcome:
+    part = functools.partial(_part, task, batched)
     if most == 1 and lanes:
         return lax.map(lambda lane: solve_in_chunks(part(lambda leaf: leaf[lane]), rows), jnp.arange(lanes))
-    axes = jax.tree.map(lambda flag: 0 if flag else None, batched)
-    run_together = jax.vmap(lambda task: solve(task, rows), in_axes=(axes,))
+    run_together = jax.vmap(lambda task: solve(task, rows), in_axes=(_axes(batched),))
     if lanes <= most:
         return run_together(task)
     chunks = -(-lanes // most)

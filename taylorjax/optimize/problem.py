@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from taylorjax.optimize.linalg import SMALL
 from taylorjax.tracing import Frozen
 
 # The most parameters for which a dense Hessian is formed.
@@ -97,6 +98,10 @@ class Problem:
             return value, pick(change)
 
         basis = jnp.eye(theta.size, dtype=theta.dtype)
+        if theta.size <= SMALL and jax.default_backend() != "cpu":
+            # A GPU is slow at batches of tiny matrix products, and quick at the sums that single columns become.
+            values, columns = zip(*map(column, basis), strict=True)
+            return values[0], jnp.stack(columns)
         if theta.size <= COLUMNS_AT_ONCE:
             return jax.vmap(column, out_axes=(None, 0))(basis)
         return fn(theta), lax.map(lambda direction: column(direction)[1], basis, batch_size=COLUMNS_AT_ONCE)
