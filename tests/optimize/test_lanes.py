@@ -1,0 +1,24 @@
+"""The accelerator's way of running many lanes, which works on any device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import taylorjax as tj
+from taylorjax.optimize import lanes
+
+
+@pytest.mark.parametrize("method", [tj.Newton(), tj.GradientDescent(0.1)])
+def test_finishing_stragglers_apart_changes_no_lane(method, monkeypatch):
+    def run(start):
+        result = tj.minimize(lambda x: 2 - 3 * x + 4 * x**2 + 2 * x**3, start, method=method, max_steps=60)
+        return result.status, result.steps, jnp.clip(result.theta, -3, 3)
+
+    starts = np.append(np.linspace(-2, 1.5, 99), np.nan)
+    expected = np.array(jax.vmap(run)(np.append(0, starts)))[:, 1:]  # another size, so that JAX batches anew
+    assert len(np.unique(expected[0])) >= 3
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(lanes, "_MANY_LANES", 50)
+    monkeypatch.delattr(lanes, "_in_chunks")
+    np.testing.assert_allclose(jax.vmap(run)(starts), expected, atol=1e-12)
