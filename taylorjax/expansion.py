@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from taylorjax.optimize.api import _one_number
+from taylorjax.optimize.api import one_number
 from taylorjax.optimize.checks import check_count, is_traced
 from taylorjax.optimize.inputs import Layout, freeze_with_args, read_theta
 from taylorjax.series import along_line
@@ -92,7 +92,7 @@ def expand(loss: Callable[..., Any], theta: Any, order: int = 2, args: Any = ())
     if (order := check_count("order", order, 0)) > MAX_ORDER:
         raise ValueError(f"order must be at most {MAX_ORDER}, not {order}.")
     layout, point = read_theta(theta)
-    return Expansion(freeze_with_args(loss, layout, args, _one_number), point, order, layout)
+    return Expansion(freeze_with_args(loss, layout, args, one_number), point, order, layout)
 
 
 @functools.partial(jax.jit, static_argnames="order")

@@ -62,7 +62,7 @@ def minimize(
         (0.305159, True)
     """
     return _fit(
-        _one_number, loss, theta0, args, method, (lower, upper, fixed), tol, max_steps, trace, covariance
+        one_number, loss, theta0, args, method, (lower, upper, fixed), tol, max_steps, trace, covariance
     )
 
 
@@ -97,7 +97,7 @@ def _real(name: str, value: Any) -> Array:
     return jnp.asarray(array, array.dtype)
 
 
-def _one_number(value: Any) -> Array:
+def one_number(value: Any) -> Array:
     array = _real("loss", value)
     if array.size != 1:
         raise ValueError(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from taylorjax.optimize.api import _one_number
+from taylorjax.optimize.api import one_number
 from taylorjax.optimize.box import at_point, read_finite_box
 from taylorjax.optimize.checks import check_count, is_traced
 from taylorjax.optimize.chunks import in_chunks
@@ -81,7 +81,7 @@ def grid_search(
             "Lower points, or use tj.surrogate_search or tj.minimize."
         )
     axes = tuple(np.linspace(a, b, n, dtype=layout.dtype) for a, b, n in zip(low, high, shape, strict=True))
-    function = freeze_with_args(loss, layout, args, _one_number)
+    function = freeze_with_args(loss, layout, args, one_number)
     if is_traced(function, jax.device_put(0)):  # the second is traced inside jit
         raise TypeError("grid_search cannot run under jit, vmap or grad; tj.sweep can.")
 
