@@ -151,7 +151,9 @@ def _table_of_one_row(X: Any, features: int) -> Any:
         is_row = X.shape == (features,) and (features > 1 or isinstance(X, jax.core.Tracer))
         return X[None] if is_row and not X.dtype.names else None
     if isinstance(X, list | tuple):
-        return [X] if len(X) == features > 1 and np.ndim(X[0]) == 0 else None
+        return (
+            [X] if len(X) == features > 1 and np.ndim(X[0]) == 0 and not isinstance(X[0], Mapping) else None
+        )
     is_labelled_row = features > 1 and getattr(X, "ndim", None) == 1 and hasattr(X, "items")  # frame.iloc[0]
     if is_labelled_row or (isinstance(X, Mapping) and X and np.ndim(next(iter(X.values()))) == 0):
         return {name: [cell] for name, cell in X.items()}

@@ -13,7 +13,7 @@ from taylorjax.boosting.dataset import Part
 from taylorjax.boosting.forest import Forest
 from taylorjax.boosting.objective import as_loss, trace_loss
 from taylorjax.boosting.options import MAX_OUTPUTS, Options, check_sizes, monotone_signs, share, whole_number
-from taylorjax.boosting.targets import read_target, read_weights
+from taylorjax.boosting.targets import check_same_order, read_target, read_weights
 from taylorjax.losses.loss import Loss
 from taylorjax.tracing import Frozen
 
@@ -52,6 +52,10 @@ def read_job(
         outputs = whole_number("outputs", outputs, 1, MAX_OUTPUTS)
         if not (start is None or isinstance(start, Forest)):
             raise TypeError(f"start must be a forest to continue, not {start!r}; put an offset in y instead")
+        if start and start.link and loss.link and start.link != loss.link:
+            raise ValueError(
+                f"the start forest's scores are on the {start.link} link, and this loss's on {loss.link}"
+            )
         sets = [_read_set(loss, *data, "")]
         if isinstance(validation, tuple | list) and len(validation) in (2, 3):
             X, y, weights = [*validation, None][:3]
@@ -104,10 +108,8 @@ def read_job(
             for (table, _, w), y, factor in zip(sets, ys, scale, strict=False)
         ]
         signs = monotone_signs(monotone, schema, outputs)
-        if start and signs.any() and not np.array_equal(start.mixing, np.eye(outputs)):
-            raise ValueError(
-                "monotone cannot continue a forest whose outputs were decorrelated; start afresh"
-            )
+        if start and signs.any():
+            _check_monotone(start, signs, np.asarray(parts[0].values[:64]))
     examples = cluster.exchange([jax.tree.map(lambda c, row=row: c[row], ys[0]) for row in parts[0].rows[:1]])
     return Job(
         loss=loss,
@@ -128,7 +130,9 @@ def read_job(
 
 def _read_set(loss: Loss, X: Any, y: Any, weights: Any, prefix: str) -> tuple[tables.Table, Any, np.ndarray]:
     table = tables.read_table(X)
-    y = read_target(y, table.rows, f"{prefix}y")
+    given, y = y, read_target(y, table.rows, f"{prefix}y")
+    for name, other in (("y", given), ("weights", weights)):
+        check_same_order(X, other, prefix + name)
     if loss.check:
         loss.check(y)
     return table, y, read_weights(weights, table.rows, f"{prefix}weights")
@@ -141,6 +145,22 @@ def _matrix(table: tables.Table, schema: tables.Schema, cluster: Cluster) -> Any
         return values
     values = np.asarray(values)
     return values if values.flags.f_contiguous else np.ascontiguousarray(values)
+
+
+def _check_monotone(start: Forest, signs: np.ndarray, rows: np.ndarray) -> None:
+    """New trees cannot undo an earlier forest's breach, so look for one along some rows."""
+    if not np.array_equal(start.mixing, np.eye(start.outputs)):
+        raise ValueError("monotone cannot continue a forest whose outputs were decorrelated; start afresh")
+    for feature in np.flatnonzero(signs.any(0)):
+        edges = np.asarray(start.binning.edges)[np.asarray(start.binning.feature) == feature]
+        grid = np.unique(np.append(edges[~np.isnan(edges)], -np.inf))
+        lines = rows.astype(float).repeat(len(grid), axis=0)
+        lines[:, feature] = np.tile(grid, len(rows))
+        sums = start.sums(lines).reshape(start.outputs, len(rows), len(grid))
+        if (signs[:, feature, None, None] * np.diff(sums) < -1e-12 * np.abs(sums).max(initial=0)).any():
+            raise ValueError(
+                f"the start forest is not monotone in {start.feature_names[feature]!r}; start afresh"
+            )
 
 
 def _refuse_for_coupled(options: Options, weights: list[np.ndarray], cluster: Cluster) -> None:

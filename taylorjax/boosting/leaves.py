@@ -103,8 +103,10 @@ def search_values(
         slope = direction * gradient_at(direction * old.trial) + remaining
         descends = slope < 0
         low, high = jnp.where(descends, old.trial, old.low), jnp.where(descends, old.high, old.trial)
+        # A long leap could pass the edge of the loss's domain, so leaps wait until short strides have failed.
+        outwards = jnp.where(old.steps < 20, jnp.minimum(old.stride, 4), old.stride)
         trial = jnp.where(low == 0, high / old.stride, jnp.sqrt(low) * jnp.sqrt(high))
-        trial = jnp.where(jnp.isinf(high), jnp.minimum(low * old.stride, 1e300), trial)
+        trial = jnp.where(jnp.isinf(high), jnp.minimum(low * outwards, 1e300), trial)
         tiny = (high < NEGLIGIBLE_STEP * _typical(low, leaves.rows, 0.0)) | (high < 1e-30 * reach)
         resolved = idle | tiny | (high <= low * (1 + tolerance))
         enough = _share(resolved, leaves.rows) >= jnp.maximum(RESOLVED_SHARE, rate - 1e-12)

@@ -48,6 +48,12 @@ def begin(job: Job, train: Part, held: Part | None) -> Run:
     scores, totals = programs.evaluate(plan, cluster.mesh, rows, F)
     totals = jax.device_get(totals)
     _check_finite(job, scores, totals, parts)
+    if not (totals.slope.any() or totals.curvature.any()):
+        losses = np.concatenate(cluster.exchange(local_rows(scores.loss)[: len(train.rows)]))
+        if np.ptp(losses) > 0:
+            raise ValueError(
+                "the loss has no gradient on any row, as with a count of errors; use a smooth stand-in"
+            )
 
     def gradient() -> np.ndarray:
         return local_rows(scores.g)[:, : len(train.rows)]
@@ -60,7 +66,7 @@ def begin(job: Job, train: Part, held: Part | None) -> Run:
     bins = jax.tree.map(cluster.by_rows, plan.kernels.arrange(binned), plan.kernels.row_axes)
     weights = cluster.total(np.array([part.take(part.weight).sum() if part else 0 for part in (train, held)]))
     reach = typical_step(totals)
-    progress = Progress(np.int64(0), totals, reach, 1e-9 * reach, np.zeros(job.outputs, np.int64))
+    progress = Progress(np.int64(0), totals, 1e-3 * reach, 1e-9 * reach, np.zeros(job.outputs, np.int64))
     settings, progress = cluster.everywhere((_settings(job, train, columns, totals, weights), progress))
     losses = [np.array([totals.loss[0], totals.held_loss[0]])]
     return Run(job, plan, rows, bins, settings, scores, progress, start, mixing, columns, weights, losses)

@@ -13,6 +13,8 @@ from taylorjax.boosting.layout import Totals
 from taylorjax.boosting.state import is_flat
 
 MAX_SWEEPS = 40
+# An output is on a plateau once its rows keep only this share of their gradient.
+PLATEAU = 0.01
 # Outputs are decorrelated when the scaled mean Hessian has an eigenvalue between these. Below the range, the
 # loss ignores a direction, as softmax does, and the outputs are best left as they are.
 COUPLED = (1e-9, 0.25)
@@ -39,19 +41,47 @@ def find_start(
     def at(F: np.ndarray) -> _Point:
         return _Point(F, totals_at(F))
 
+    def descend(origin: _Point) -> _Point:
+        point = _descend(at, hessian_at, origin, np.ones(outputs, bool))
+        if outputs == 1:
+            return point
+        F = point.F.copy()
+        for output in np.flatnonzero(~_is_stationary(point)):
+            F[output] = _before_plateau(at, F, output)
+        return point if (F == point.F).all() else _descend(at, hessian_at, at(F), F == point.F)
+
     point = at(np.zeros(outputs))
     with np.errstate(all="ignore"):
         if point.loss < np.inf and not _is_irregular(point):
-            point = _descend(at, hessian_at, point)
-        if point.loss == np.inf or _is_irregular(point):
+            point = descend(point)
+        if point.loss == np.inf or _is_irregular(point) or not _is_stationary(point).all():
             patterns = [np.ones(outputs), np.eye(outputs)[0]][: min(outputs, 2)]
             others = [at(value * pattern) for value in landmarks() for pattern in patterns]
             best = min([*others, point], key=lambda candidate: candidate.loss)
             # Among equal minima, the first one is the same at every scale of the loss and of y.
             point = next(p for p in [*others, point] if p.loss <= best.loss + 1e-12 * abs(best.loss))
             if point.loss < np.inf:
-                point = _descend(at, hessian_at, point)
+                point = descend(point)
     return point.F
+
+
+def _is_stationary(point: _Point) -> np.ndarray:
+    totals = point.totals
+    return (np.abs(totals.gradient) <= 0.05 * totals.slope) & (totals.slope + totals.curvature > 0)
+
+
+def _before_plateau(at: Callable[[np.ndarray], _Point], F: np.ndarray, output: int) -> float:
+    """The last value, on the way from near zero to `F[output]`, at which this output still has a gradient.
+
+    A shape parameter's best constant may be infinite, and no tree could bring it back from there.
+    """
+    values, steepest = F[output] * 0.5 ** np.arange(10, -1, -1), 0.0
+    for last, value in zip([0.0, *values], values, strict=False):
+        slope = at(np.where(np.arange(len(F)) == output, value, F)).totals.slope[output]
+        steepest = np.fmax(steepest, slope)
+        if slope < PLATEAU * steepest:
+            return float(last)
+    return float(F[output])
 
 
 def choose_mixing(hessian: np.ndarray) -> np.ndarray:
@@ -76,21 +106,22 @@ def _is_irregular(point: _Point) -> bool:
     return bool((is_flat(point.totals) | (point.totals.curvature == 0)).any())
 
 
-def _descend(at: Callable[[np.ndarray], _Point], hessian_at: Any, point: _Point) -> _Point:
+def _descend(at: Callable[[np.ndarray], _Point], hessian_at: Any, point: _Point, free: np.ndarray) -> _Point:
     for _ in range(MAX_SWEEPS):
-        if (np.abs(point.totals.gradient) <= 1e-13 * point.totals.slope).all():
+        if (np.abs(point.totals.gradient) <= 1e-13 * point.totals.slope)[free].all():
             break
         before = point
-        joint = len(point.F) > 1 and not _is_irregular(point)
+        joint = len(point.F) > 1 and free.all() and not _is_irregular(point)
         if joint and (step := _newton_step(hessian_at(point.F), point.totals.gradient)) is not None:
             point = _line_search(at, point, step)
         else:
-            for output, unit in enumerate(np.eye(len(point.F))):
-                totals = point.totals
+            for output in np.flatnonzero(free):
+                totals, unit = point.totals, np.eye(len(free))[output]
                 newton = abs(totals.gradient[output]) / totals.curvature[output]
                 size = newton if 0 < newton < np.inf else typical_step(totals)[output]
                 point = _line_search(at, point, -np.sign(totals.gradient[output]) * size * unit)
-        if np.allclose(point.F, before.F, rtol=1e-15, atol=0):
+        faded = len(free) > 1 and not joint and before.loss - point.loss <= 1e-7 * abs(point.loss)
+        if faded or np.allclose(point.F, before.F, rtol=1e-15, atol=0):
             break
     return point
 
@@ -117,7 +148,10 @@ def _line_search(at: Callable[[np.ndarray], _Point], origin: _Point, step: np.nd
             break
         point = at(F)
         if point.totals.loss[0] == -np.inf or not np.abs(F).max() < 1e300:
-            raise ValueError("the loss falls without limit as F moves, so it has no minimum; check its sign")
+            raise ValueError(
+                "the loss falls without limit as F moves, so it has no minimum; check its sign, "
+                "and that it takes (y, F)"
+            )
         slope = point.totals.gradient @ step
         no_worse = point.loss <= origin.loss + 1e-12 * abs(origin.loss)
         if no_worse and abs(slope) <= -0.1 * first_slope:

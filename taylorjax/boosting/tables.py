@@ -1,7 +1,9 @@
 """Users' tables as one float matrix, with a schema that lets later tables be read the same way."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,6 +34,16 @@ class Feature:
     @functools.cached_property
     def codes(self) -> dict[str, int]:
         return {category: code for code, category in enumerate(self.categories)}
+
+    @functools.cached_property
+    def codes_by_number(self) -> dict[float, list[float]]:
+        codes: dict[float, list[float]] = {}
+        for code, category in enumerate(self.categories):
+            with contextlib.suppress(ValueError):
+                codes.setdefault(
+                    _number_key(int(category) if category.isdigit() else float(category)), []
+                ).append(code)
+        return codes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +80,10 @@ class Table:
 
 
 def named_columns(data: Any) -> dict[Any, Any] | None:
-    """The columns of a data frame or a dict, or None for anything else."""
+    """The columns of a data frame, a dict or a list of records, or None for anything else."""
+    if isinstance(data, list) and data and (isinstance(data[0], Mapping) or hasattr(data[0], "_asdict")):
+        records = [row if isinstance(row, Mapping) else row._asdict() for row in data]
+        data = {name: [row.get(name) for row in records] for name in dict.fromkeys(itertools.chain(*records))}
     if isinstance(data, Mapping):
         return {name: as_series(column) for name, column in data.items()}
     if isinstance(data, np.ndarray):
@@ -171,16 +186,28 @@ def _conformed(table: Table, position: int, feature: Feature) -> np.ndarray:
     column = _as_kind(table.column(position), feature)
     if column.kind != "category":
         return column.values
-    codes = [feature.codes.get(label_text(label), np.nan) for label in column.labels]
-    if isinstance(next(iter(column.labels)), float) and np.isnan(codes).all() and not _any_number(feature):
-        raise ValueError(
-            f"X's column {feature.name!r} held labels such as {feature.categories[0]!r}, but now holds numbers"
-        )
+    codes = [_code(label, feature) for label in column.labels]
     return recode(column.values, codes).astype(np.float32 if len(feature.categories) < 1 << 24 else float)
 
 
-def _any_number(feature: Feature) -> bool:
-    return any(category.lstrip("-").replace(".", "", 1).isdigit() for category in feature.categories)
+def _code(label: Any, feature: Feature) -> float:
+    """A number also matches the category that spells it another way, as when a CSV file turns "01" into 1."""
+    text = label_text(label)
+    if text in feature.codes or not isinstance(label, int | float):
+        return feature.codes.get(text, np.nan)
+    codes = feature.codes_by_number.get(_number_key(label), [np.nan])
+    if len(codes) > 1 or not feature.codes_by_number:
+        held = [feature.categories[int(code)] for code in codes] if len(codes) > 1 else feature.categories[:2]
+        raise ValueError(
+            f"X's column {feature.name!r} held labels such as {held}, but now holds the number {text}"
+        )
+    return codes[0]
+
+
+def _number_key(number: float) -> float:
+    return (
+        number if float(number).is_integer() else float(f"{number:.6g}")
+    )  # a fraction may have been a float32
 
 
 def _as_kind(column: Column, feature: Feature) -> Column:

@@ -36,6 +36,18 @@ def read_weights(weights: Any, rows: int, name: str = "weights") -> np.ndarray:
     return values
 
 
+def check_same_order(X: Any, other: Any, name: str) -> None:
+    """Rows pair up by position, which is ambiguous if pandas labels the same rows in two orders."""
+    first, second = (getattr(data, "index", None) for data in (X, other))
+    if not (hasattr(first, "is_unique") and hasattr(second, "is_unique")) or first.equals(second):
+        return
+    if first.is_unique and second.is_unique and first.isin(second).all():
+        raise ValueError(
+            f"{name} has X's index in another order. Pass {name}.loc[X.index] to pair rows by label, or "
+            f"{name}.set_axis(X.index) to pair them by position"
+        )
+
+
 def _read_numbers(data: Any, rows: int | None, name: str) -> np.ndarray:
     if data is None:
         raise ValueError(f"{name} is None; the loss needs a value for each row")

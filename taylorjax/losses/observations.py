@@ -20,7 +20,7 @@ def target(y: Any) -> Any:
     names = [name for name in y if name != "exposure"]
     if len(names) != 1:
         raise ValueError(
-            f"this loss needs y to be one column, with 'exposure' at most beside it; got {list(y)}"
+            f"this loss needs y to be one column, and any other to be named exactly 'exposure'; got {list(y)}"
         )
     return y[names[0]]
 
@@ -31,7 +31,9 @@ def log_mean(y: Any, F: Any) -> Any:
 
 def _single(y: Any) -> Any:
     if isinstance(y, Mapping) and len(y) > 1:
-        raise ValueError(f"this loss needs y to be one column, but it has {list(y)}")
+        raise ValueError(
+            f"this loss needs y to be one column, but it has {list(y)}; pass several targets as a 2-D array"
+        )
     return next(iter(y.values())) if isinstance(y, Mapping) else y
 
 

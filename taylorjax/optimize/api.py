@@ -11,7 +11,7 @@ from jax import Array
 from taylorjax.optimize.checks import check_count, check_number, is_traced
 from taylorjax.optimize.driver import Task
 from taylorjax.optimize.first_order import GradientDescent, Optax
-from taylorjax.optimize.inputs import freeze_with_args, read_box, read_theta
+from taylorjax.optimize.inputs import freeze_with_args, in_order_of, read_box, read_theta
 from taylorjax.optimize.lbfgs import LBFGS
 from taylorjax.optimize.newton import Newton
 from taylorjax.optimize.newton_cg import NewtonCG
@@ -134,7 +134,7 @@ def _fit(
             f"tj.Optax(optimizer), not {method!r}."
         )
     layout, theta = read_theta(theta0)
-    lower, upper, box_valid = read_box(layout, theta, *box)
+    lower, upper, box_valid = read_box(layout, theta, *(in_order_of(theta0, option) for option in box))
     if covariance and layout.size > MAX_DENSE:
         raise ValueError(
             f"covariance=True is limited to {MAX_DENSE:,} parameters; theta0 has {layout.size:,}."

@@ -113,9 +113,8 @@ def read_box(layout: Layout, theta0: Any, lower: Any, upper: Any, fixed: Any) ->
     if lower is None and upper is None and fixed is None:
         return None, None, True
     low, high = _spread("lower", lower, layout, -np.inf), _spread("upper", upper, layout, np.inf)
-    held = _spread("fixed", fixed, layout, 0.0)
+    held = _spread("fixed", fixed, layout, False)
     faults = {
-        "fixed must hold booleans, but not so for {}.": (held != 0) & (held != 1),
         "lower must not exceed upper, and neither may be NaN, but not so for {}.": ~(low <= high),
         "The bounds leave no finite value for {}.": (low == np.inf) | (high == -np.inf),
         "{} is fixed at a value outside its bounds.": (held == 1) & ((theta0 < low) | (theta0 > high)),
@@ -129,6 +128,19 @@ def read_box(layout: Layout, theta0: Any, lower: Any, upper: Any, fixed: Any) ->
     return xp.where(held == 1, theta0, low), xp.where(held == 1, theta0, high), valid
 
 
+def _holds_booleans(option: Any) -> bool:
+    return all(_as_array(leaf).dtype == bool for leaf in jax.tree.leaves(option))
+
+
+def in_order_of(theta0: Any, option: Any) -> Any:
+    """A labelled series of bounds or flags, in the order of a labelled theta0."""
+    if not all(hasattr(series, "reindex") and series.ndim == 1 for series in (theta0, option)):
+        return option
+    if set(option.index) != set(theta0.index):
+        raise ValueError(f"Bounds and fixed must have theta0's labels, but one has {list(option.index)}.")
+    return option.reindex(theta0.index)
+
+
 def _spread(name: str, option: Any, layout: Layout, default: float) -> Any:
     """An option that is shaped like theta, or like a part of it, as a flat vector."""
 
@@ -139,6 +151,13 @@ def _spread(name: str, option: Any, layout: Layout, default: float) -> Any:
                     lambda x: default if x is None else x, option, is_leaf=lambda x: x is None
                 )
             array = _as_array(default if option is None else option)
+            if (
+                name == "fixed"
+                and option is not None
+                and array.dtype.kind in "iuf"
+                and not _holds_booleans(option)
+            ):
+                raise TypeError("it must hold booleans, not values or positions; set the values in theta0")
             if array.dtype.kind not in "biuf":
                 raise TypeError(f"it holds {option!r} where theta0 has an array")
             return [(jnp if is_traced(array) else np).broadcast_to(array, part.shape)]
@@ -241,9 +260,21 @@ def freeze_with_args(
         return freeze(flat, layout.example)
 
     try:
-        return attempt(data)
+        frozen = attempt(data)
     except (TypeError, AttributeError, IndexError):
         if not any(map(_is_frame, leaves)):
             raise
         pairs = zip(leaves, data, strict=True)
         return attempt([_Columns(leaf) if _is_frame(leaf) else item for leaf, item in pairs])
+    for leaf in leaves:
+        if _is_frame(leaf) and leaf.shape[1] == 1 < len(leaf) and _broadcasts_to_square(frozen, len(leaf)):
+            raise ValueError(
+                f"A frame of one column in args met a vector and broadcast to {len(leaf)} × {len(leaf)}. Pass the "
+                "column as a series, or as an array if that is meant."
+            )
+    return frozen
+
+
+def _broadcasts_to_square(frozen: Frozen, rows: int) -> bool:
+    shapes = ({getattr(atom.aval, "shape", ()) for atom in eqn.invars} for eqn in frozen.program.jaxpr.eqns)
+    return any({(rows, 1), (1, rows)} <= operands for operands in shapes)

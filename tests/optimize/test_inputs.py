@@ -134,3 +134,20 @@ def test_bad_arguments_name_the_cause(arguments, error, words):
 def test_no_residuals():
     with pytest.raises(ValueError, match="empty"):
         tj.least_squares(lambda x: x * np.zeros(0), 1)
+
+
+def test_labelled_bounds_follow_their_labels():
+    start, upper = pd.Series({"a": 0.0, "b": 0.0}), pd.Series({"b": 1.5, "a": np.inf})
+    result = tj.minimize(lambda theta: jnp.sum((theta - 3) ** 2), start, upper=upper)
+    np.testing.assert_allclose(result.theta, [3, 1.5])
+
+
+@pytest.mark.parametrize("fixed", [[0], [1, 0], 1.0])
+def test_numbers_are_not_taken_for_flags(fixed):
+    with pytest.raises(ValueError, match="booleans"):
+        tj.minimize(lambda theta: jnp.sum(theta**2), [1, 1], fixed=fixed)
+
+
+def test_a_frame_of_one_column_may_not_broadcast_against_a_vector():
+    with pytest.raises(ValueError, match="broadcast to 3 × 3"):
+        tj.least_squares(lambda b, y: y - b * np.arange(3), 0, args=(pd.DataFrame({"y": [0, 2, 4]}),))
