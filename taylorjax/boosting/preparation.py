@@ -49,8 +49,8 @@ def begin(job: Job, train: Part, held: Part | None) -> Run:
     totals = jax.device_get(totals)
     _check_finite(job, scores, totals, parts)
     if not (totals.slope.any() or totals.curvature.any()):
-        losses = np.concatenate(cluster.exchange(local_rows(scores.loss)[: len(train.rows)]))
-        if np.ptp(losses) > 0:
+        of_rows = np.concatenate(cluster.exchange(local_rows(scores.loss)[: len(train.rows)]))
+        if np.ptp(of_rows) > 0:
             raise ValueError(
                 "the loss has no gradient on any row, as with a count of errors; use a smooth stand-in"
             )

@@ -47,7 +47,7 @@ def find_start(
             return point
         F = point.F.copy()
         for output in np.flatnonzero(~_is_stationary(point)):
-            F[output] = _before_plateau(at, F, output)
+            F[output] = _before_plateau(at, F, int(output))
         return point if (F == point.F).all() else _descend(at, hessian_at, at(F), F == point.F)
 
     point = at(np.zeros(outputs))

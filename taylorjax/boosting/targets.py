@@ -38,8 +38,8 @@ def read_weights(weights: Any, rows: int, name: str = "weights") -> np.ndarray:
 
 def check_same_order(X: Any, other: Any, name: str) -> None:
     """Rows pair up by position, which is ambiguous if pandas labels the same rows in two orders."""
-    first, second = (getattr(data, "index", None) for data in (X, other))
-    if not (hasattr(first, "is_unique") and hasattr(second, "is_unique")) or first.equals(second):
+    first, second = getattr(X, "index", X), getattr(other, "index", other)
+    if not (hasattr(first, "get_indexer") and hasattr(second, "get_indexer")) or first.equals(second):
         return
     if first.is_unique and second.is_unique and first.isin(second).all():
         raise ValueError(
