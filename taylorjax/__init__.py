@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -10,69 +10,54 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
-from taylorjax import losses
+from taylorjax import losses as losses
+
+# Names load on first use, so that a script pays only for the half that it calls.
+_EXPORTS = {
+    "boosting.boost": ["boost"],
+    "boosting.model.forest": ["Forest", "load"],
+    "boosting.train.row_derivatives": ["row_derivatives"],
+    "expansion": ["expand"],
+    "fitting.minimize": ["least_squares", "minimize"],
+    "fitting.result": ["Result"],
+    "fitting.trace": ["Trace"],
+    "optimize.methods.first_order": ["GradientDescent", "Optax"],
+    "optimize.methods.lbfgs": ["LBFGS"],
+    "optimize.methods.newton": ["Newton"],
+    "optimize.methods.newton_cg": ["NewtonCG"],
+    "optimize.verdict.status": ["Status"],
+    "search.grid": ["grid_search"],
+    "search.surrogate": ["surrogate_search"],
+    "search.sweep": ["sweep"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = [*_HOMES, "losses"]
 
 if TYPE_CHECKING:
-    from taylorjax.boosting.fit import boost
-    from taylorjax.boosting.forest import Forest
-    from taylorjax.boosting.objective import row_derivatives
-    from taylorjax.boosting.storage import load
-    from taylorjax.expansion import expand
-    from taylorjax.optimize import (
-        LBFGS,
-        GradientDescent,
-        Newton,
-        NewtonCG,
-        Optax,
-        Result,
-        Status,
-        Trace,
-        least_squares,
-        minimize,
-    )
-    from taylorjax.optimize.grid_search import grid_search
-    from taylorjax.optimize.surrogate_search import surrogate_search
-    from taylorjax.optimize.sweep import sweep
-
-__all__ = [
-    "LBFGS",
-    "Forest",
-    "GradientDescent",
-    "Newton",
-    "NewtonCG",
-    "Optax",
-    "Result",
-    "Status",
-    "Trace",
-    "boost",
-    "expand",
-    "grid_search",
-    "least_squares",
-    "load",
-    "losses",
-    "minimize",
-    "row_derivatives",
-    "surrogate_search",
-    "sweep",
-]
-
-# Names load on first use, so that a script pays only for the half that it calls. The rest are in `optimize`.
-_HOMES = {
-    "boost": "boosting.fit",
-    "Forest": "boosting.forest",
-    "row_derivatives": "boosting.objective",
-    "load": "boosting.storage",
-    "expand": "expansion",
-    "grid_search": "optimize.grid_search",
-    "surrogate_search": "optimize.surrogate_search",
-    "sweep": "optimize.sweep",
-}
+    from taylorjax.boosting.boost import boost as boost
+    from taylorjax.boosting.model.forest import Forest as Forest
+    from taylorjax.boosting.model.forest import load as load
+    from taylorjax.boosting.train.row_derivatives import row_derivatives as row_derivatives
+    from taylorjax.expansion import expand as expand
+    from taylorjax.fitting.minimize import least_squares as least_squares
+    from taylorjax.fitting.minimize import minimize as minimize
+    from taylorjax.fitting.result import Result as Result
+    from taylorjax.fitting.trace import Trace as Trace
+    from taylorjax.optimize.methods.first_order import GradientDescent as GradientDescent
+    from taylorjax.optimize.methods.first_order import Optax as Optax
+    from taylorjax.optimize.methods.lbfgs import LBFGS as LBFGS
+    from taylorjax.optimize.methods.newton import Newton as Newton
+    from taylorjax.optimize.methods.newton_cg import NewtonCG as NewtonCG
+    from taylorjax.optimize.verdict.status import Status as Status
+    from taylorjax.search.grid import grid_search as grid_search
+    from taylorjax.search.surrogate import surrogate_search as surrogate_search
+    from taylorjax.search.sweep import sweep as sweep
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
         raise AttributeError(f"module 'taylorjax' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"taylorjax.{_HOMES.get(name, 'optimize')}"), name)
+    globals()[name] = getattr(importlib.import_module(f"taylorjax.{_HOMES[name]}"), name)
     return globals()[name]
 
 

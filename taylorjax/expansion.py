@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from taylorjax.optimize.api import one_number
-from taylorjax.optimize.checks import check_count, is_traced
-from taylorjax.optimize.inputs import Layout, freeze_with_args, read_theta
-from taylorjax.series import along_line
-from taylorjax.tracing import Frozen
+from taylorjax.inputs.arguments import freeze_with_args, one_number
+from taylorjax.inputs.options import check_count
+from taylorjax.inputs.theta import Layout, read_theta
+from taylorjax.program.freezing import Frozen
+from taylorjax.program.series import along_line
+from taylorjax.program.tracing import is_traced
 
 MAX_ORDER = 32  # 34! is the largest factorial in float32
 MAX_TENSOR_ENTRIES = 2**26
@@ -26,7 +28,7 @@ class Expansion:
     """A loss's Taylor polynomial around a point. Call it with a step epsilon. It is a pytree."""
 
     _loss: Frozen
-    _point: Any
+    _point: Array
     order: int = dataclasses.field(metadata={"static": True})
     _layout: Layout = dataclasses.field(metadata={"static": True})
 
@@ -45,16 +47,14 @@ class Expansion:
                 f"{self._layout.size**self.order:.3g} entries; the limit is {MAX_TENSOR_ENTRIES:,}. "
                 "model(epsilon) and model.along(direction) need no tensor."
             )
-        return tuple(
-            _nested(tensor, self._layout) for tensor in _tensors(self._loss, self._point, self.order)
-        )
+        return tuple(_nested(x, self._layout) for x in _tensors(self._loss, self._point, self.order))
 
-    def along(self, direction: Any) -> tuple[Any, ...]:
+    def along(self, direction: Any) -> tuple[Array, ...]:
         """The derivatives of t ↦ l(θ + t · direction) at t = 0."""
         terms = _coefficients(self._loss, self._point, self._flat(direction, "direction"), self.order)
         return tuple(terms * np.array([math.factorial(j) for j in range(self.order + 1)], terms.dtype))
 
-    def __call__(self, epsilon: Any) -> Any:
+    def __call__(self, epsilon: Any) -> Array:
         """The approximation to l(θ + ε). For a scalar theta, epsilon may be an array of steps."""
         if self._layout.is_scalar:
             terms = _coefficients(self._loss, self._point, np.ones(1, self._layout.dtype), self.order)
@@ -67,19 +67,17 @@ class Expansion:
             return f"Expansion(theta={float(self.theta):.6g}, derivatives=({derivatives}))"
         return f"Expansion(order={self.order}, {self._layout.size} parameters)"
 
-    def _flat(self, step: Any, name: str) -> Any:
+    def _flat(self, step: Any, name: str) -> Array:
         try:
             leaves = list(map(jnp.asarray, self._layout.structure.flatten_up_to(step)))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be shaped like theta: {error}") from error
         if (shapes := tuple(leaf.shape for leaf in leaves)) != self._layout.shapes:
-            raise ValueError(
-                f"{name} must be shaped like theta, {self._layout.shapes}, not {shapes}. For many, vmap."
-            )
+            raise ValueError(f"{name} must be shaped like theta, {self._layout.shapes}, not {shapes}.")
         return self._layout.flatten(leaves)
 
 
-def expand(loss: Callable[..., Any], theta: Any, order: int = 2, args: Any = ()) -> Expansion:
+def expand(loss: Callable, theta: Any, order: int = 2, args: Any = ()) -> Expansion:
     """The Taylor model of `loss(theta, *args)` around theta, which is a number, an array or a pytree.
 
     Example:
@@ -89,30 +87,28 @@ def expand(loss: Callable[..., Any], theta: Any, order: int = 2, args: Any = ())
         >>> float(model(-0.5))
         2.0
     """
-    if (order := check_count("order", order, 0)) > MAX_ORDER:
-        raise ValueError(f"order must be at most {MAX_ORDER}, not {order}.")
+    order = check_count("order", order, 0, MAX_ORDER)
     layout, point = read_theta(theta)
     return Expansion(freeze_with_args(loss, layout, args, one_number), point, order, layout)
 
 
 @functools.partial(jax.jit, static_argnames="order")
-def _coefficients(loss: Frozen, point: Any, direction: Any, order: int) -> Any:
+def _coefficients(loss: Frozen, point: Array, direction: Array, order: int) -> Array:
     return along_line(loss, point, direction, order)
 
 
 @functools.partial(jax.jit, static_argnames="order")
-def _tensors(loss: Frozen, point: Any, order: int) -> list[Any]:
-    derivatives: list[Callable[[Any], Any]] = [loss]
+def _tensors(loss: Frozen, point: Array, order: int) -> list[Array]:
+    derivatives: list[Callable[[Array], Array]] = [loss]
     for j in range(order):
         derivatives.append((jax.jacfwd if j else jax.grad)(derivatives[-1]))
     return [derivative(point) for derivative in derivatives]
 
 
-def _nested(tensor: Any, layout: Layout, axes: int | None = None) -> Any:
+def _nested(tensor: Array, layout: Layout, axes: int | None = None) -> Any:
     """The first `axes` axes of a tensor over flat theta, each as one level of theta's own shape."""
     axes = tensor.ndim if axes is None else axes
     if not axes:
         return tensor
-    return jax.tree.map(
-        lambda part: _nested(part, layout, axes - 1), layout.unflatten(jnp.moveaxis(tensor, 0, -1))
-    )
+    parts = layout.unflatten(jnp.moveaxis(tensor, 0, -1))
+    return jax.tree.map(lambda part: _nested(part, layout, axes - 1), parts)

@@ -8,11 +8,11 @@ import numpy as np
 
 from taylorjax.expansion import expand
 from taylorjax.extras import require
-from taylorjax.optimize.grid_search import grid_search
-from taylorjax.optimize.inputs import read_theta
-from taylorjax.optimize.result import Result
-from taylorjax.optimize.status import Status
-from taylorjax.optimize.sweep_results import Sweep
+from taylorjax.fitting.result import Result
+from taylorjax.inputs.theta import read_theta
+from taylorjax.optimize.verdict.status import Status
+from taylorjax.search.grid import grid_search
+from taylorjax.search.sweep_results import Sweep
 
 require("matplotlib", "plot")
 
@@ -21,15 +21,13 @@ from matplotlib.axes import Axes  # noqa: E402
 
 __all__ = ["approximations", "convergence", "importance", "learning_curves", "path", "sweep"]
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_STATUS_COLOURS = dict(
-    zip(Status, ["#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#009E73", "#555555"], strict=True)
-)
+# Okabe and Ito's colours, which colour-blind readers can tell apart, in the order of the statuses.
+_STATUS_COLOURS = ["#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#009E73", "#555555"]
 _LONGEST_LABEL = 40
 
 
 def approximations(
-    loss: Callable[..., Any],
+    loss: Callable,
     theta: float,
     lower: float | None = None,
     upper: float | None = None,
@@ -53,7 +51,7 @@ def approximations(
 
 
 def path(
-    loss: Callable[..., Any],
+    loss: Callable,
     result: Result,
     lower: Any = None,
     upper: Any = None,
@@ -122,28 +120,17 @@ def sweep(swept: Sweep, x: str | None = None, y: str | None = None, ax: Axes | N
     names = [code.name.lower().replace("_", " ") for code in present]
     if y in swept.grids and len(swept.shape) == 2:
         order = np.ix_(*(np.argsort(grid) for grid in swept.grids.values()))
-        shades = colors.ListedColormap(list(_STATUS_COLOURS.values()))
-        ax.pcolormesh(
-            across[order],
-            up[order],
-            status[order],
-            cmap=shades,
-            vmin=0,
-            vmax=len(Status) - 1,
-            rasterized=True,
-        )
+        shades = colors.ListedColormap(_STATUS_COLOURS)
+        cells = across[order], up[order], status[order]
+        ax.pcolormesh(*cells, cmap=shades, vmin=0, vmax=len(Status) - 1, rasterized=True)
         ax.set(xlim=(across.min(), across.max()), ylim=(up.min(), up.max()))
         keys = [patches.Patch(color=_STATUS_COLOURS[code]) for code in present]
         ax.legend(keys, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         return ax
     for code, name in zip(present, names, strict=True):
         chosen, many = status == code, status.size > 2000
-        style: dict[str, Any] = {
-            "color": _STATUS_COLOURS[code],
-            "markersize": 3 if many else 5,
-            "rasterized": many,
-        }
-        ax.plot(across[chosen], up[chosen], ".", label=name, **style)
+        colour, size = _STATUS_COLOURS[code], 3 if many else 5
+        ax.plot(across[chosen], up[chosen], ".", label=name, color=colour, markersize=size, rasterized=many)
     return _with_legend(ax, markerscale=2.5)
 
 
@@ -181,9 +168,9 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
     return ax
 
 
-def _with_legend(ax: Axes, **options: Any) -> Axes:
+def _with_legend(ax: Axes, markerscale: float = 1) -> Axes:
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(edgecolor="none", **options)
+        ax.legend(edgecolor="none", markerscale=markerscale)
     return ax
 
 
@@ -206,13 +193,13 @@ def _steps(result: Result) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return flat(trace.loss)[:, 0], flat(trace.theta), flat(trace.gradient)
 
 
-def _curve(ax: Axes, loss: Callable[..., Any], lower: Any, upper: Any, args: Any) -> np.ndarray:
+def _curve(ax: Axes, loss: Callable, lower: Any, upper: Any, args: Any) -> np.ndarray:
     grid = grid_search(loss, lower, upper, 512, args)
     ax.plot(grid.axes[0], grid.losses, color="black", label="loss", gid="loss")
     return grid.axes[0]
 
 
-def _contours(ax: Axes, loss: Callable[..., Any], lower: Any, upper: Any, args: Any) -> None:
+def _contours(ax: Axes, loss: Callable, lower: Any, upper: Any, args: Any) -> None:
     grid = grid_search(loss, lower, upper, 181, args)
     # Levels at quantiles show a narrow valley and its steep walls alike.
     levels = np.unique(np.quantile(grid.losses[np.isfinite(grid.losses)], np.linspace(0.05, 0.97, 11) ** 2))
@@ -220,12 +207,9 @@ def _contours(ax: Axes, loss: Callable[..., Any], lower: Any, upper: Any, args: 
         *grid.axes, grid.losses.reshape(181, 181).T, levels, colors="0.65", linewidths=0.7, linestyles="-"
     )
     lines.set_gid("loss")
-    digits = 2 + int(
-        np.log10(max(1, np.abs(levels).max() / np.diff(levels).min(initial=np.inf).clip(1e-300) / 300))
-    )
-    ax.clabel(
-        lines, levels[1::2], fontsize=7, colors="0.4", fmt=lambda level: f"{float(f'{level:.{digits}g}'):g}"
-    )
+    gap = np.diff(levels).min(initial=np.inf).clip(1e-300)
+    digits = 2 + int(np.log10(max(1, np.abs(levels).max() / gap / 300)))
+    ax.clabel(lines, levels[1::2], fontsize=7, colors="0.4", fmt=lambda x: f"{float(f'{x:.{digits}g}'):g}")
 
 
 def _by_lane(swept: Sweep, name: str) -> np.ndarray:

@@ -5,9 +5,11 @@ import sys
 import textwrap
 
 import jax
+import numpy as np
+import pandas as pd
 import pytest
 
-import taylorjax  # noqa: F401 (turns on double precision before any test makes an array)
+import taylorjax as tj
 
 os.environ["MPLBACKEND"] = "agg"
 _compiled = []
@@ -32,6 +34,8 @@ def compilations():
         first, compiled = len(_compiled), []
         yield compiled
         compiled.extend(_compiled[first:])
+        jax.jit(lambda x: x + 1)(0)
+        assert len(_compiled) > first + len(compiled), "JAX no longer reports what it compiles"
 
     return watch
 
@@ -53,3 +57,45 @@ def run_script():
         return done.stdout
 
     return run
+
+
+def _table(rows, seed):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "age": random.normal(size=rows),
+            "gaps": np.where(random.random(rows) < 0.3, np.nan, random.integers(0, 4, rows)),
+            "colour": pd.Categorical(random.choice(["red", "green", "a\nb", 'say "$"', None], rows)),
+            "shop": pd.Categorical(random.integers(-5, 300, rows)),
+        }
+    )
+    signal = (
+        np.sin(2 * frame.age)
+        + frame.gaps.isna() * (1 + frame.age)
+        + frame.colour.isin(["red", "a\nb"])
+        + frame.shop.astype(int) % 3 / 2
+    )
+    return frame, signal.to_numpy() + 0.3 * random.normal(size=rows)
+
+
+@pytest.fixture(scope="session")
+def table():
+    """Numbers, missing cells, a few categories and many, with a target that depends on them all."""
+    return _table(3000, 0)
+
+
+@pytest.fixture(scope="session")
+def forests(table):
+    X, y = table
+    options = {"rounds": 6, "max_depth": 4, "learning_rate": 0.3}
+    first = tj.boost(tj.losses.squared_error, X[:2900], y[:2900], **options)
+    classes = tj.boost(tj.losses.softmax, X, np.digitize(y, [0.7, 1.8]), **options)
+    mixing = np.array([[1.0, 0.5, 0.0], [-0.25, 2.0, 1.0], [0.0, 0.3, 1.0]])
+    return {
+        "squared": first,
+        "continued": tj.boost(tj.losses.squared_error, X, y, start=first, **options),
+        "binary": tj.boost(tj.losses.log_loss, X, y > 1, **options),
+        "classes": classes,
+        "mixed": tj.Forest(**classes.__getstate__() | {"mixing": mixing, "link": "log"}),
+        "no trees": tj.boost(tj.losses.squared_error, X, y, **options | {"rounds": 0}),
+    }

@@ -129,6 +129,9 @@ def test_transformations_float32_and_a_changed_global(compilations):
     with compilations() as compiled:
         assert (tj.expand(loss, 2.0).derivatives, first.derivatives) == ((12, 12, 6), (2, 4, 4))
     assert not compiled
+    with compilations() as compiled:
+        assert tj.expand(lambda theta: loss(theta) ** 3, 1.0).derivatives == (27, 162, 810)
+    assert compiled
 
 
 @pytest.mark.parametrize(

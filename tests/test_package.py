@@ -1,7 +1,11 @@
 """The package as a whole."""
 
 import ast
+import graphlib
+import re
 from pathlib import Path
+
+import pytest
 
 import taylorjax as tj
 
@@ -23,13 +27,68 @@ def test_minimising_needs_neither_numba_nor_any_extra(run_script):
     assert printed.split() == ["3.0"]
 
 
-def test_imports_run_one_way_and_stay_out_of_jaxs_private_modules():
-    for file in PACKAGE.rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(file.read_text())))
-        imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        imported += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        banned = ("jax._src", "taylorjax.boosting") if file.parent.name == "optimize" else ("jax._src",)
-        assert [name for name in imported if name.startswith(banned)] == [], file
+# From the bottom up. A module belongs to the longest name here that it starts with.
+LAYERS = """
+    extras progress program inputs losses
+    optimize.control optimize.linalg.dense optimize.problem optimize.linalg optimize.verdict optimize.methods optimize
+    fitting search expansion
+    boosting.tree boosting.kernels boosting.data boosting.options boosting.model boosting.train boosting
+    estimators plot
+""".split()  # noqa: SIM905
+SOURCES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file.read_text()
+    for file in PACKAGE.rglob("*.py")
+    if file != PACKAGE / "__init__.py"
+}
+
+
+def imports(source):
+    """The full name of everything that is imported anywhere, under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0)
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def longest_prefix(name, prefixes):
+    return max((prefix for prefix in prefixes if f"{name}.".startswith(f"{prefix}.")), key=len)
+
+
+def own_imports(module):
+    names = [
+        name.removeprefix("taylorjax.") for name in imports(SOURCES[module]) if name.startswith("taylorjax")
+    ]
+    return {longest_prefix(name, SOURCES) for name in names}
+
+
+def test_imports_run_one_way():
+    graph = {module: own_imports(module) for module in SOURCES}
+    assert "program.freezing" in graph["optimize.problem"] and len(graph) > 100
+    graphlib.TopologicalSorter(graph).prepare()
+    height = {module: LAYERS.index(longest_prefix(module, LAYERS)) for module in SOURCES}
+    assert [(a, b) for a in graph for b in graph[a] if height[b] > height[a]] == []
+    solver = ("optimize", "fitting", "search")
+    assert [
+        (a, b) for a in graph for b in graph[a] if a.startswith("boosting") and b.startswith(solver)
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "homes"),
+    [
+        (r"\.(jaxpr|eqns|aval)\b|jax\.extend", "program."),
+        (r"core\.Tracer", "program.tracing"),
+        (r"CpuKernels|PortableKernels|import numba|from numba", "boosting.kernels"),
+    ],
+)
+def test_only_one_place_knows(pattern, homes):
+    found = [module for module, source in SOURCES.items() if re.search(pattern, source)]
+    assert found and [module for module in found if not module.startswith(homes)] == []
+
+
+def test_jaxs_private_modules_are_left_alone():
+    assert [module for module, source in SOURCES.items() if "jax._src" in source] == []
 
 
 def test_numba_kernels_stay_in_bounds(run_script):

@@ -2,12 +2,13 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from taylorjax.boosting.tables import Schema
+from taylorjax.boosting.data.schema import Schema
+from taylorjax.inputs.options import check_count, check_number
 
 MAX_DEPTH = 14
 MAX_OUTPUTS = 1000
@@ -31,19 +32,19 @@ class Options:
     seed: int
 
     def checked(self) -> "Options":
-        def optional(check: Any, name: str, *limits: Any) -> Any:
-            return None if getattr(self, name) is None else check(name, getattr(self, name), *limits)
+        def optional(check: Callable, name: str, **limits: float) -> Any:
+            return None if getattr(self, name) is None else check(name, getattr(self, name), **limits)
 
         return Options(
-            rounds=optional(whole_number, "rounds", 0, 10**7),
-            learning_rate=optional(share, "learning_rate"),
-            max_depth=whole_number("max_depth", self.max_depth, 1, MAX_DEPTH),
-            l2=_rows("l2", self.l2),
-            min_leaf=optional(_rows, "min_leaf"),
-            subsample=optional(share, "subsample"),
-            colsample=optional(share, "colsample"),
-            order=whole_number("order", self.order, 1, 2),
-            seed=whole_number("seed", self.seed, 0, 2**63 - 1),
+            rounds=optional(check_count, "rounds", at_least=0, at_most=10**7),
+            learning_rate=optional(check_number, "learning_rate", above=0, at_most=1),
+            max_depth=check_count("max_depth", self.max_depth, 1, MAX_DEPTH),
+            l2=check_number("l2", self.l2, at_least=0),
+            min_leaf=optional(check_number, "min_leaf", at_least=0),
+            subsample=optional(check_number, "subsample", above=0, at_most=1),
+            colsample=optional(check_number, "colsample", above=0, at_most=1),
+            order=check_count("order", self.order, 1, 2),
+            seed=check_count("seed", self.seed, 0, 2**63 - 1),
         )
 
     def with_defaults(self, rows: float, features: int, couples_rows: bool) -> "Options":
@@ -59,31 +60,15 @@ class Options:
         return dataclasses.replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(_item(value), numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if not low <= value <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
-    return int(value)
-
-
-def share(name: str, value: Any) -> float:
-    if not 0 < _real(name, value) <= 1:
-        raise ValueError(f"{name} must be above 0 and at most 1, not {value}")
-    return float(value)
-
-
 def monotone_signs(monotone: Any, schema: Schema, outputs: int) -> np.ndarray:
     """The constraints as an (outputs, features) array of -1, 0 and 1."""
-    names = [feature.name for feature in schema.features]
+    names = schema.names
     signs = np.zeros((outputs, len(names)), np.int64)
     if monotone is None:
         return signs
     if not isinstance(monotone, Mapping):
         if not hasattr(monotone, "__len__") or isinstance(monotone, str) or len(monotone) != len(names):
-            raise ValueError(
-                f"monotone must be a dict by column, or a list of {len(names)} signs, not {monotone!r}"
-            )
+            raise ValueError(f"monotone must be a dict by column or {len(names)} signs, not {monotone!r}")
         monotone = dict(zip(names, monotone, strict=True))
     for key, sign in monotone.items():
         if str(key) in names:
@@ -93,9 +78,7 @@ def monotone_signs(monotone: Any, schema: Schema, outputs: int) -> np.ndarray:
         else:
             raise ValueError(f"monotone names the column {key!r}, which X does not have")
         if np.shape(sign) not in ((), (outputs,)) or not np.isin(sign, (-1, 0, 1)).all():
-            raise ValueError(
-                f"monotone[{key!r}] must be -1, 0 or 1, or one of those for each output, not {sign!r}"
-            )
+            raise ValueError(f"monotone[{key!r}] must be -1, 0 or 1, for all or each output, not {sign!r}")
         if np.any(sign) and schema.features[index].kind == "category":
             raise ValueError(f"monotone cannot constrain {key!r}: categories have no order")
         signs[:, index] = sign
@@ -121,19 +104,3 @@ def check_sizes(options: Options, rows: int, features: int, outputs: int) -> Non
 def most_rounds(depth: int, outputs: int, budget: int = MAX_FOREST_BYTES) -> int:
     """How many rounds fit in so many bytes."""
     return budget // (outputs * 60 << depth)
-
-
-def _rows(name: str, value: Any) -> float:
-    if not 0 <= _real(name, value) < np.inf:
-        raise ValueError(f"{name} is a number of rows, so it must be finite and not negative, not {value}")
-    return float(value)
-
-
-def _real(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(_item(value), numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
-
-
-def _item(value: Any) -> Any:
-    return value.item() if getattr(value, "shape", None) == () else value

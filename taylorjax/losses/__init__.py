@@ -1,25 +1,18 @@
 """Common losses. Each is an ordinary function `loss(y, F)` of one observation that also knows its link."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from taylorjax.inputs.options import check_number
+from taylorjax.losses import observations
 from taylorjax.losses.loss import Loss, With, coupled
-from taylorjax.losses.observations import (
-    check_amounts,
-    check_classes,
-    check_positive,
-    check_positive_times,
-    check_probabilities,
-    check_survival,
-    count_classes,
-    log_mean,
-    target,
-    width,
-)
+from taylorjax.losses.observations import log_mean, target, width
 
 __all__ = [
     "Loss",
@@ -42,62 +35,56 @@ __all__ = [
 ]
 
 
-def _within(name: str, value: Any, low: float, high: float) -> None:
-    if not low < value < high:
-        raise ValueError(f"{name} must be above {low} and below {high}, not {value}")
-
-
-def _squared_error(y: Any, F: Any) -> Any:
+def _squared_error(y: Array, F: Array) -> Array:
     return jnp.sum((y - F) ** 2) / 2
 
 
-def _absolute_error(y: Any, F: Any) -> Any:
+def _absolute_error(y: Array, F: Array) -> Array:
     return jnp.sum(jnp.abs(y - F))
 
 
-def _huber(y: Any, F: Any, delta: float) -> Any:
+def _huber(y: Array, F: Array, delta: float) -> Array:
     size = jnp.abs(y - F)
     return jnp.sum(jnp.where(size <= delta, (y - F) ** 2 / 2, delta * (size - delta / 2)))
 
 
-def _quantile(y: Any, F: Any, levels: Any) -> Any:
+def _quantile(y: Array, F: Array, levels: float | tuple[float, ...]) -> Array:
     return jnp.sum((jnp.asarray(levels) - (y < F)) * (y - F))
 
 
-def _log_loss(y: Any, F: Any) -> Any:
+def _log_loss(y: Array, F: Array) -> Array:
     return jnp.sum(jnp.logaddexp(0, F) - y * F)
 
 
-def _focal(y: Any, F: Any, gamma: float) -> Any:
+def _focal(y: Array, F: Array, gamma: float) -> Array:
     log_p, log_q = jax.nn.log_sigmoid(F), jax.nn.log_sigmoid(-F)
     return -y * jnp.exp(gamma * log_q) * log_p - (1 - y) * jnp.exp(gamma * log_p) * log_q
 
 
-def _softmax(y: Any, F: Any) -> Any:
+def _softmax(y: Array, F: Array) -> Array:
     shares = y if jnp.ndim(y) else jnp.arange(len(F)) == y
     return jnp.sum(shares) * jax.nn.logsumexp(F) - jnp.sum(shares * F)
 
 
-def _poisson(y: Any, F: Any) -> Any:
+def _poisson(y: Any, F: Array) -> Array:
     return jnp.exp(log_mean(y, F)) - target(y) * log_mean(y, F)
 
 
-def _gamma(y: Any, F: Any) -> Any:
+def _gamma(y: Any, F: Array) -> Array:
     return target(y) * jnp.exp(-log_mean(y, F)) + log_mean(y, F)
 
 
-def _tweedie(y: Any, F: Any, power: float) -> Any:
+def _tweedie(y: Any, F: Array, power: float) -> Array:
     exposure = jnp.exp(log_mean(y, 0.0))
-    return exposure * jnp.exp((2 - power) * F) / (2 - power) - target(y) * jnp.exp((1 - power) * F) / (
-        1 - power
-    )
+    first, second = 1 - power, 2 - power
+    return exposure * jnp.exp(second * F) / second - target(y) * jnp.exp(first * F) / first
 
 
-def _normal(y: Any, F: Any) -> Any:
+def _normal(y: Array, F: Array) -> Array:
     return ((y - F[0]) * jnp.exp(-F[1])) ** 2 / 2 + F[1] + np.log(2 * np.pi) / 2
 
 
-def _negative_binomial(y: Any, F: Any) -> Any:
+def _negative_binomial(y: Any, F: Array) -> Array:
     # Past a size of a million the distribution is Poisson, and the difference of log-gammas is noise.
     count, log_size = target(y), -jnp.logaddexp(F[1], np.log(1e-6))
     size, odds = jnp.exp(log_size), log_mean(y, F[0]) - log_size
@@ -105,14 +92,14 @@ def _negative_binomial(y: Any, F: Any) -> Any:
     return (count + size) * jnp.logaddexp(0, odds) - count * odds - ways
 
 
-def _censored(y: Any, F: Any, scale: float) -> Any:
+def _censored(y: dict[str, Array], F: Array, scale: float) -> Array:
     z = (jnp.log(y["time"]) - F) / scale
     density = z**2 / 2 + jnp.log(scale * y["time"]) + np.log(2 * np.pi) / 2
     return jnp.where(y["event"] > 0, density, -jax.scipy.special.log_ndtr(-z))
 
 
 @jax.jit
-def _risk_sets(y: Any) -> dict[str, Any]:
+def _risk_sets(y: dict[str, Array]) -> dict[str, Array]:
     """The rows from the latest time to the earliest, where each tie ends, and each event's place in its tie."""
     order = jnp.argsort(-jnp.asarray(y["time"], float))
     time, event = -jnp.asarray(y["time"], float)[order], jnp.asarray(y["event"], float)[order]
@@ -122,57 +109,52 @@ def _risk_sets(y: Any) -> dict[str, Any]:
     return {"order": order, "event": event, "last": last, "place": event * (before - before[first]) / tied}
 
 
-def _cox(sets: Any, F: Any, efron: bool) -> Any:
+def _cox(sets: dict[str, Array], F: Array, efron: bool) -> Array:
     F = (F - jax.lax.stop_gradient(F.max()))[sets["order"]]
     hazard = jnp.exp(F)
     at_risk = jnp.cumsum(hazard)[sets["last"]]
     if efron:
-        at_risk -= (
-            sets["place"] * jnp.zeros_like(F).at[sets["last"]].add(sets["event"] * hazard)[sets["last"]]
-        )
+        tied = jnp.zeros_like(F).at[sets["last"]].add(sets["event"] * hazard)[sets["last"]]
+        at_risk -= sets["place"] * tied
     return jnp.sum(sets["event"] * (jnp.log(at_risk) - F))
 
 
 squared_error = Loss(_squared_error, "identity", width)
 absolute_error = Loss(_absolute_error, "identity", width)
-log_loss = Loss(_log_loss, "logit", width, check_probabilities)
-softmax = Loss(_softmax, "softmax", count_classes, check_classes)
-poisson = Loss(_poisson, "log", 1, check_amounts)
-gamma = Loss(_gamma, "log", 1, check_positive)
+log_loss = Loss(_log_loss, "logit", width, observations.check_probabilities)
+softmax = Loss(_softmax, "softmax", observations.count_classes, observations.check_classes)
+poisson = Loss(_poisson, "log", 1, observations.check_amounts)
+gamma = Loss(_gamma, "log", 1, observations.check_positive)
 normal = Loss(_normal, "location_scale", 2)
-negative_binomial = Loss(_negative_binomial, "log", 2, check_amounts)
-cox = Loss(With(_cox, True), "log", 1, check_survival, couples_rows=True, prepare=_risk_sets)
+negative_binomial = Loss(_negative_binomial, "log", 2, observations.check_amounts)
+cox = Loss(With(_cox, True), "log", 1, observations.check_survival, couples_rows=True, prepare=_risk_sets)
 cox_breslow = dataclasses.replace(cox, function=With(_cox, False))
 
 
 def huber(delta: float = 1.0) -> Loss:
     """Squared error up to a residual of `delta`, and linear beyond."""
-    _within("delta", delta, 0, np.inf)
-    return Loss(With(_huber, float(delta)), "identity", width)
+    return Loss(With(_huber, check_number("delta", delta, above=0)), "identity", width)
 
 
-def quantile(level: Any = 0.5) -> Loss:
+def quantile(level: float | Sequence[float] = 0.5) -> Loss:
     """The pinball loss for one quantile, or for a sequence of them with an output for each."""
-    levels = np.ravel(level).tolist()
-    for each in levels:
-        _within("level", each, 0, 1)
+    levels = [check_number("level", each, above=0, below=1) for each in np.ravel(level)]
     return Loss(With(_quantile, levels[0] if len(levels) == 1 else tuple(levels)), "identity", len(levels))
 
 
 def focal(gamma: float = 2.0) -> Loss:
     """Log loss with easy rows down-weighted by (1 − p)^gamma. Its probabilities are not calibrated."""
-    if gamma != 0:
-        _within("gamma", gamma, 0, np.inf)
-    return Loss(With(_focal, float(gamma)), "logit", 1, check_probabilities)
+    gamma = check_number("gamma", gamma, at_least=0)
+    return Loss(With(_focal, gamma), "logit", 1, observations.check_probabilities)
 
 
 def tweedie(power: float = 1.5) -> Loss:
     """Compound Poisson-gamma amounts, with variance proportional to mean^power."""
-    _within("power", power, 1, 2)
-    return Loss(With(_tweedie, float(power)), "log", 1, check_amounts)
+    power = check_number("power", power, above=1, below=2)
+    return Loss(With(_tweedie, power), "log", 1, observations.check_amounts)
 
 
 def censored(scale: float = 1.0) -> Loss:
     """Accelerated failure time: log time is normal with mean F and deviation `scale`, censored on the right."""
-    _within("scale", scale, 0, np.inf)
-    return Loss(With(_censored, float(scale)), "log", 1, check_positive_times)
+    scale = check_number("scale", scale, above=0)
+    return Loss(With(_censored, scale), "log", 1, observations.check_positive_times)

@@ -1,10 +1,13 @@
 """A loss together with its link and its needs."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-LINKS: dict[str, Callable[[Any, Any], Any]] = {
+from jax import Array
+
+Function = Callable[[Any, Array], Array]  # of y, which is an array or a dict of them, and F
+LINKS: dict[str, Callable] = {
     # Each turns scores into responses, with NumPy or jax.numpy as `xp`.
     "identity": lambda xp, F: F,
     "log": lambda xp, F: xp.exp(F),
@@ -27,12 +30,12 @@ class Loss:
         prepare: for such a loss, work on y alone, done once; `function` then gets its result as y.
     """
 
-    function: Callable[[Any, Any], Any]
+    function: Function
     link: str | None = None
     outputs: int | Callable[[Any], int] | None = None
     check: Callable[[Any], None] | None = None
     couples_rows: bool = False
-    prepare: Callable[[Any], Any] | None = None
+    prepare: Callable | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -40,7 +43,7 @@ class Loss:
         if self.link is not None and self.link not in LINKS:
             raise ValueError(f"link must be one of {list(LINKS)}, not {self.link!r}")
 
-    def __call__(self, y: Any, F: Any) -> Any:
+    def __call__(self, y: Any, F: Array) -> Array:
         return self.function(self.prepare(y) if self.prepare else y, F)
 
     def __repr__(self) -> str:
@@ -48,7 +51,7 @@ class Loss:
         return f"Loss({name}, link={self.link!r})"
 
 
-def coupled(fn: Callable[[Any, Any], Any], link: str | None = None) -> Loss:
+def coupled(fn: Function, link: str | None = None) -> Loss:
     """A loss `fn(y, F)` that sees all the rows at once and returns one number, such as a ranking loss."""
     return Loss(fn, link, couples_rows=True)
 
@@ -57,11 +60,15 @@ def coupled(fn: Callable[[Any, Any], Any], link: str | None = None) -> Loss:
 class With:
     """A function with its last argument set. Unlike a closure, it pickles, compares and prints."""
 
-    function: Callable[..., Any]
-    setting: Any
+    function: Callable
+    setting: Hashable
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Array:
         return self.function(*args, self.setting)
 
     def __repr__(self) -> str:
         return f"{self.function.__name__}({self.setting})"
+
+
+def as_loss(loss: Callable) -> Loss:
+    return loss if isinstance(loss, Loss) else Loss(loss)

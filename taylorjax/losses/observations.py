@@ -5,9 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 
-def _require(holds: Any, values: Any, wanted: str) -> None:
+def _require(holds: np.ndarray, values: np.ndarray, wanted: str) -> None:
     if not np.all(holds):
         place = tuple(np.argwhere(~holds)[0])
         raise ValueError(f"this loss needs {wanted}, but row {place[0]} has {values[place]:g}")
@@ -25,7 +26,7 @@ def target(y: Any) -> Any:
     return y[names[0]]
 
 
-def log_mean(y: Any, F: Any) -> Any:
+def log_mean(y: Any, F: ArrayLike) -> Any:
     return F + jnp.log(y["exposure"]) if isinstance(y, Mapping) and "exposure" in y else F
 
 

@@ -6,16 +6,17 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
 
-def choose(condition: Any, if_true: T, if_false: T) -> T:
+def choose(condition: ArrayLike, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
-def when(condition: Any, update: Callable[[T], T], value: T) -> T:
+def when(condition: ArrayLike, update: Callable[[T], T], value: T) -> T:
     """`update(value)` if the condition holds, else `value`.
 
     Under `vmap`, `lax.cond` always computes both branches; a loop of at most one trip is skipped unless some

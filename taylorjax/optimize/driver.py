@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from taylorjax.optimize.control import choose, like, when
-from taylorjax.optimize.inspection import Findings, inspect
-from taylorjax.optimize.method import Proposal, Stepper
+from taylorjax.optimize.methods.protocol import Proposal, Stepper
 from taylorjax.optimize.problem import Point, Problem
-from taylorjax.optimize.status import DRIFTING, RUNNING, SETTLED, STUCK, Status
-from taylorjax.optimize.stopping import Course
-from taylorjax.optimize.trace import Trace, blank_trace, record
-from taylorjax.optimize.watch import DRIFT_STEPS, HOPELESS_STEPS, IDLE_STEPS, SLOW_STEPS, Watch, has_run_away
+from taylorjax.optimize.recording import Recording, blank_trace, record
+from taylorjax.optimize.verdict.inspection import Findings, inspect
+from taylorjax.optimize.verdict.status import DRIFTING, RUNNING, SETTLED, STUCK, Status
+from taylorjax.optimize.verdict.stopping import Course, has_run_away
+from taylorjax.optimize.verdict.watch import DRIFT_STEPS, HOPELESS_STEPS, IDLE_STEPS, SLOW_STEPS, Watch
 
 
 class Task(NamedTuple):
@@ -33,7 +33,7 @@ class State(NamedTuple):
     watch: Watch
     best: Point | None  # kept only for methods that can go uphill
     status: Array
-    trace: Trace | None
+    trace: Recording | None
 
 
 class Outcome(NamedTuple):
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
     gradient: Array
     steps: Array
     status: Array
-    trace: Trace | None
+    trace: Recording | None
 
 
 def solve(task: Task, rows: int) -> Outcome:

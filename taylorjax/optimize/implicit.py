@@ -10,11 +10,12 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from taylorjax.optimize.driver import Outcome, Task
-from taylorjax.optimize.krylov import conjugate_gradients, equilibrate
 from taylorjax.optimize.lanes import solve_in_chunks
-from taylorjax.optimize.linalg import diagonal, restrict
+from taylorjax.optimize.linalg.dense import diagonal, restrict
+from taylorjax.optimize.linalg.krylov import Product, conjugate_gradients, equilibrate
 from taylorjax.optimize.problem import Point, Problem, only
-from taylorjax.optimize.status import Status
+from taylorjax.optimize.verdict.status import Status
+from taylorjax.program.derivatives import push
 
 _MAX_SOLVED_DENSELY = 1000
 
@@ -46,7 +47,7 @@ def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[
         carried = jnp.where(free, 0, jnp.where(on_lower, low, high))
 
     inputs = {i: constants[i] for i in moving}, theta
-    _, direct = problem.push(expand, inputs, (moving, carried))
+    _, direct = push(problem.function, expand, inputs, (moving, carried))
     response = _solve_hessian(problem, theta, free, -only(free, direct.gradient))
     gradient = jnp.zeros_like(theta)
     if free is not None:
@@ -54,9 +55,7 @@ def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[
 
     # An unconverged run solves no equation, so it has no derivative; nor has the path that a run took.
     known = jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan).astype(theta.dtype)
-    trace = jax.tree.map(
-        lambda rows: jnp.full_like(rows, jnp.nan) * direct.loss.astype(rows.dtype), outcome.trace
-    )
+    trace = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) * direct.loss.astype(x.dtype), outcome.trace)
     count = jax.custom_derivatives.zero_from_primal(outcome.steps)
     loss = known.astype(direct.loss.dtype) * direct.loss
     for tangent in (tangents[0].theta0, change.lower, change.upper):
@@ -76,18 +75,16 @@ def _solve_hessian(problem: Problem, theta: Array, free: Array | None, target: A
     """H⁻¹ target among the free parameters, or NaN if the minimum is not isolated."""
     constant, at = lax.stop_gradient((problem, theta))
 
-    def densely(_: Any, target: Array) -> Array:
+    def densely(_: object, target: Array) -> Array:
         h = restrict(constant.expand_twice(at).hessian, free)
         scale = jnp.sqrt(diagonal(h))
         root = jnp.linalg.cholesky(h / scale / scale[:, None])
         regular = jnp.min(diagonal(root)) ** 2 > problem.eps**0.85
         return jnp.where(regular, cho_solve((root, True), target / scale) / scale, jnp.nan)
 
-    def by_products(product: Any, target: Array) -> Array:
-        scale = equilibrate(product, jnp.ones_like(target), 0, 4)
-        k = conjugate_gradients(
-            lambda v: product(v / scale) / scale, target / scale, problem.eps**0.7, 4 * at.size
-        )
+    def by_products(product: Product, target: Array) -> Array:
+        scale, rtol = equilibrate(product, jnp.ones_like(target), 0, 4), problem.eps**0.7
+        k = conjugate_gradients(lambda v: product(v / scale) / scale, target / scale, rtol, 4 * at.size)
         return jnp.where(k.solved, k.solution / scale, jnp.nan)
 
     solve = densely if theta.size <= _MAX_SOLVED_DENSELY else by_products

@@ -1,17 +1,18 @@
 """Many runs at once. A batched loop lasts as long as its slowest lane, so lanes are regrouped."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from taylorjax.optimize.driver import Outcome, State, Task, advance, begin, conclude, finish, solve
-from taylorjax.optimize.status import RUNNING
+from taylorjax.optimize.verdict.status import RUNNING
+from taylorjax.program.contents import widest
 
-# A chunk's arrays should stay in the processor's cache, yet be long enough to pay for each operation's call.
-_CHUNK_ELEMENTS = 2**16
+# The most entries in any one array of a chunk: a CPU's should stay near its cache, an accelerator's fill it.
+CPU_ENTRIES, ACCELERATOR_ENTRIES = 2**17, 2**25
 _MAX_CHUNK = 256
 # A batched loop copies all that it carries at every step, so long traces are made one by one.
 _MAX_BATCHED_ROWS = 256
@@ -28,10 +29,10 @@ def solve_in_chunks(task: Task, rows: int) -> Outcome:
     def run(task: Task) -> Outcome:
         return solve(task, rows)
 
-    size = 1 if rows > _MAX_BATCHED_ROWS else _chunk_size(task)
+    size = 1 if rows > _MAX_BATCHED_ROWS else _lanes_together(task)
 
     @run.def_vmap
-    def run_lanes(lanes: int, batched: list[Task], task: Task) -> tuple[Outcome, Any]:
+    def run_lanes(lanes: int, batched: list[Task], task: Task) -> tuple[Outcome, Outcome]:
         if jax.default_backend() == "cpu":
             outcome = _in_chunks(task, batched[0], lanes, size, rows)
         elif lanes < _MANY_LANES:
@@ -47,7 +48,7 @@ def stragglers_apart(task: Task, batched: Task, lanes: int, rows: int) -> Outcom
     """Step all lanes while many run. Then gather those that are slow or need inspection, a few at a time."""
     few = max(1, int(lanes * _STRAGGLERS))
 
-    def over_lanes(function: Any) -> Any:
+    def over_lanes(function: Callable) -> Callable:
         return jax.vmap(function, in_axes=(_axes(batched), 0))
 
     def conclude_some(states: State) -> State:
@@ -70,7 +71,7 @@ def _axes(batched: Task) -> Task:
     return jax.tree.map(lambda flag: 0 if flag else None, batched)
 
 
-def _part(task: Task, batched: Task, take: Any) -> Task:
+def _part(task: Task, batched: Task, take: Callable[[Array], Array]) -> Task:
     return jax.tree.map(lambda flag, leaf: take(leaf) if flag else leaf, batched, task)
 
 
@@ -94,12 +95,14 @@ def _in_chunks(task: Task, batched: Task, lanes: int, most: int, rows: int) -> O
     return jax.tree.map(join, lax.map(run_from, jnp.minimum(jnp.arange(chunks) * size, lanes - size)))
 
 
-def _chunk_size(task: Task) -> int:
-    equations = task.problem.function.program.jaxpr.eqns
-    sizes = [getattr(variable.aval, "size", 1) for equation in equations for variable in equation.outvars]
-    parameters = task.theta0.size
-    elements = max(parameters, *sizes, 1) * (parameters if task.method.uses_hessian else 1)
+def lanes_at_once(entries: int, on_cpu: bool) -> int:
+    """The size of a chunk, where each lane's largest array has so many entries."""
+    return max(1, (CPU_ENTRIES if on_cpu else ACCELERATOR_ENTRIES) // entries)
+
+
+def _lanes_together(task: Task) -> int:
+    entries = widest(task.problem.function) * (task.theta0.size if task.method.uses_hessian else 1)
     # First-order lanes on shared data gain more from batching, which makes matrix products of them.
-    if elements <= _NATIVE_ELEMENTS * (64 if task.method.uses_hessian else 1):
+    if entries <= _NATIVE_ELEMENTS * (64 if task.method.uses_hessian else 1):
         return 1
-    return max(1, min(_MAX_CHUNK, _CHUNK_ELEMENTS // elements))
+    return min(_MAX_CHUNK, lanes_at_once(2 * entries, on_cpu=True))  # each array has its derivative beside it

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from taylorjax.optimize.linalg import SMALL
-from taylorjax.tracing import Frozen
+from taylorjax.optimize.linalg.dense import SMALL
+from taylorjax.program.derivatives import hessian_product, push
+from taylorjax.program.freezing import Frozen
 
 # The most parameters for which a dense Hessian is formed.
 MAX_DENSE = 5000
@@ -50,13 +51,6 @@ class Problem:
         value = self.function(theta)
         return jnp.sum(value**2) / 2 if self.least_squares else value
 
-    def push(self, fn: Callable[..., Any], primal: Any, tangent: Any) -> tuple[Any, Any]:
-        """`jax.jvp`, by two reverse passes if the loss has a `custom_vjp`, which forbids forward mode."""
-        if not self.function.program.uses("custom_vjp_call"):
-            return jax.jvp(fn, (primal,), (tangent,))
-        value, pull = jax.vjp(fn, primal)
-        return value, jax.vjp(pull, jax.tree.map(jnp.zeros_like, value))[1]((tangent,))[0]
-
     def expand(self, theta: Array) -> Point:
         """The loss and its gradient."""
         return Point(theta, *jax.value_and_grad(self.loss)(theta))
@@ -83,18 +77,14 @@ class Problem:
 
     def hessian_product(self, theta: Array, free: Array | None) -> Callable[[Array], Array]:
         """v ↦ Hv among the free parameters; on the others it is the identity."""
-        if self.function.program.uses("custom_vjp_call"):
-            _, pull = jax.vjp(jax.grad(self.loss), theta)
-            product = lambda vector: pull(vector)[0]  # noqa: E731
-        else:
-            _, product = jax.linearize(jax.grad(self.loss), theta)
+        product = hessian_product(self.function, self.loss, theta)
         if free is None:
             return product
         return lambda vector: jnp.where(free, product(jnp.where(free, vector, 0)), vector)
 
     def _columns(self, fn: Callable[[Array], Any], pick: Callable[[Any], Array], theta: Array) -> Any:
         def column(direction: Array) -> tuple[Any, Array]:
-            value, change = self.push(fn, theta, direction)
+            value, change = push(self.function, fn, theta, direction)
             return value, pick(change)
 
         basis = jnp.eye(theta.size, dtype=theta.dtype)

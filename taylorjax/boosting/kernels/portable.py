@@ -1,14 +1,18 @@
 """The row kernels in plain JAX: the accelerator path, and the oracle for the Numba kernels."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from taylorjax.boosting import formulas
-from taylorjax.boosting.layout import BINS, MISSING, NO_SPLIT, Coding, Columns, Growth, Rules
+from taylorjax.boosting.kernels import portable_tables
+from taylorjax.boosting.kernels.portable_tables import descend
+from taylorjax.boosting.tree import formulas
+from taylorjax.boosting.tree.layout import BINS, MISSING, NO_SPLIT, Coding, Growth, Search
 
 # Atomic additions to one address queue up, so rows take turns among copies of a small table.
 LEAF_COPIES = 512
@@ -19,45 +23,57 @@ COLUMNS_AT_ONCE = 32
 PAIRED_ROWS, PAIRED_BIN_SHARE, PAIRED_NODES = 1_000_000, 1 / 16, 2
 
 
-class Rows(NamedTuple):
-    coded: Any
-    node: Any
+class Placed(NamedTuple):
+    coded: Array
+    node: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class PortableKernels:
-    """See `kernels.Kernels`. Here `bins` is one (rows, columns) array."""
+    """See `tree.protocol.Kernels`. Here `bins` is one (rows, columns) array."""
 
     paired: bool = False
     unrolled: bool = True
     row_axes: int = 0
+    takes_one_core: bool = False
 
-    def arrange(self, columns: Any) -> Any:
+    bin_rows = staticmethod(portable_tables.bin_rows)
+    scorer = staticmethod(portable_tables.scorer)
+
+    def extremes(self, values: Array, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        return jax.device_get(portable_tables.extremes(values, rows))
+
+    def suited_to(self, columns: Array, rows: int) -> "PortableKernels":
+        sample = np.asarray(columns[:, : rows : rows // 2000]) if rows >= PAIRED_ROWS else None
+        even = sample is not None and all(np.bincount(x).max() <= PAIRED_BIN_SHARE * len(x) for x in sample)
+        return PortableKernels(paired=even)
+
+    def arrange(self, columns: Array) -> Array:
         return jnp.transpose(columns)
 
-    def totals(self, loss: Any, g: Any, h: Any, weight: Any, sample: Any) -> Any:
+    def totals(self, loss: Array, g: Array, h: Array, weight: Array, sample: Array) -> Array:
         parts = formulas.row_totals(loss, g, h, weight, sample)
         return jnp.stack([jnp.broadcast_to(part.sum(-1), g.shape[:1]) for part in parts], axis=1)
 
-    def leaf_sums(self, leaf: Any, g: Any, new: Any, old: Any, sample: Any, nodes: int, size: Any) -> Any:
-        change = jnp.broadcast_to(new - old, g.shape)
+    def leaf_sums(
+        self, leaf: Array, g: Array, losses: tuple, sample: Array, size: Array, nodes: int
+    ) -> Array:
+        change = jnp.broadcast_to(losses[0] - losses[1], g.shape)
         values = jnp.stack([formulas.sampled(g, sample), formulas.sampled(change, sample)], axis=-1)
         return jax.vmap(_exact_sums, (0, 0, 0, None))(leaf, values, size, nodes)
 
-    def new_store(self, bins: Any, depth: int) -> Any:
+    def new_store(self, bins: Array, depth: int) -> Array:
         return jnp.zeros((1 << (depth - 1), bins.shape[1], BINS, 2), jnp.int64)
 
-    def start(self, g: Any, h: Any, sample: Any, coding: Coding, depth: int) -> tuple[Rows, Any]:
+    def start(self, g: Array, h: Array, sample: Array, coding: Coding, depth: int) -> tuple[Placed, Array]:
         coded = jnp.stack(formulas.encode(g, h, sample, coding), axis=1)
-        return Rows(coded, jnp.zeros(len(g), jnp.uint16)), coded.sum(0)
+        return Placed(coded, jnp.zeros(len(g), jnp.uint16)), coded.sum(0)
 
-    def partition(self, rows: Rows, bins: Any, tree: Growth, level: int) -> Rows:
+    def partition(self, rows: Placed, bins: Array, tree: Growth, level: int) -> Placed:
         return rows._replace(node=descend(rows.node, bins, tree, level - 1)) if level else rows
 
-    def histograms(
-        self, store: Any, rows: Rows, bins: Any, columns: Columns, tree: Growth, rules: Rules, level: int
-    ) -> Any:
-        first, count = (1 << level) // 2, max((1 << level) // 2, 1)
+    def histograms(self, store: Array, rows: Placed, bins: Array, tree: Growth, search: Search) -> Array:
+        first, count = (1 << search.level) // 2, max((1 << search.level) // 2, 1)
         slot = rows.node.astype(jnp.int32) - first
         slot = jnp.where((slot >= 0) & (rows.coded[:, 1] != 0), slot, count)
         histogram = _histogram_by_pairs if self.paired and count <= PAIRED_NODES else _histogram
@@ -67,17 +83,13 @@ class PortableKernels:
         ]
         return store.at[first : first + count].set(jnp.concatenate(parts, axis=1))
 
-    def split(
-        self, store: Any, columns: Columns, tree: Growth, rules: Rules, level: int
-    ) -> tuple[Any, Growth]:
-        count = 1 << level
+    def split(self, store: Array, tree: Growth, search: Search) -> tuple[Array, Growth]:
+        count, node = 1 << search.level, jnp.arange(1 << search.level)
         store = store.at[: count // 2].add(-store[count // 2 : count][: count // 2])
-        node = jnp.arange(count)
-        column, moves, gain, moved = jax.vmap(_best_split, (0, 0, None, None, None, None))(
-            store[:count], node, level, columns, tree, rules
-        )
+        best = jax.vmap(functools.partial(_best_split, tree=tree, search=search))
+        column, moves, gain, moved = best(store[:count], node)
         # A node gets one chance to split, at the level after it was made or last split.
-        made = (tree.column[node | (count // 2)] != NO_SPLIT) | (level == 0)
+        made = (tree.column[node | (count // 2)] != NO_SPLIT) | (search.level == 0)
         splits = made & (gain > 0)
         moved = jnp.where(splits[:, None], moved, 0)
         new = slice(count, 2 * count)
@@ -88,32 +100,14 @@ class PortableKernels:
             sums=tree.sums.at[new].set(moved).at[:count].add(-moved),
         )
 
-    def leaves(self, rows: Rows, bins: Any, tree: Growth, depth: int) -> Any:
+    def leaves(self, rows: Placed, bins: Array, tree: Growth, depth: int) -> Array:
         return descend(rows.node, bins, tree, depth - 1)
 
-    def add_leaves(self, F: Any, value: Any, leaf: Any) -> Any:
+    def add_leaves(self, F: Array, value: Array, leaf: Array) -> Array:
         return F + jnp.take_along_axis(value, leaf.astype(jnp.int32), 1, mode="promise_in_bounds")
 
 
-def suits_pairs(columns: Any, rows: int) -> bool:
-    """Whether the first `rows` rows of a (columns, rows) array of bins are quicker to count in pairs."""
-    if rows < PAIRED_ROWS:
-        return False
-    sample = np.asarray(columns[:, : rows : max(1, rows // 2000)])
-    return all(np.bincount(column).max() <= PAIRED_BIN_SHARE * len(column) for column in sample)
-
-
-def descend(node: Any, bins: Any, tree: Any, level: int) -> Any:
-    """Each row's node after the splits of one level."""
-    split = node.astype(jnp.int32) + (1 << level)
-    # A split that does not exist moves no bin, so any column will do for it.
-    column = jnp.maximum(tree.column[split], 0)
-    value = jnp.take_along_axis(bins, column[:, None], axis=1, mode="promise_in_bounds")[:, 0]
-    moves = (tree.moves[split, value >> 3] >> (value & 7)) & 1
-    return node + (moves.astype(node.dtype) << level)
-
-
-def _exact_sums(leaf: Any, values: Any, size: Any, nodes: int) -> Any:
+def _exact_sums(leaf: Array, values: Array, size: Array, nodes: int) -> Array:
     """Sums in fixed point, because float atomics would make runs differ."""
     unit = jnp.maximum(size, 1e-280) / 2.0**40
     scaled = values / unit
@@ -126,7 +120,7 @@ def _exact_sums(leaf: Any, values: Any, size: Any, nodes: int) -> Any:
     return jnp.where(spoilt[:, None] > 0, jnp.nan, table.astype(jnp.float64).sum(0) * unit)
 
 
-def _histogram(bins: Any, slot: Any, coded: Any, count: int, size: int = BINS) -> Any:
+def _histogram(bins: Array, slot: Array, coded: Array, count: int, size: int = BINS) -> Array:
     rows, width = bins.shape
     cells = count * width * size
     copies = max(1, min(HISTOGRAM_CELLS // cells, rows // 4096))
@@ -137,7 +131,7 @@ def _histogram(bins: Any, slot: Any, coded: Any, count: int, size: int = BINS) -
     return table.reshape(copies, count, width, size, 2).sum(0)
 
 
-def _histogram_by_pairs(bins: Any, slot: Any, coded: Any, count: int) -> Any:
+def _histogram_by_pairs(bins: Array, slot: Array, coded: Array, count: int) -> Array:
     width = bins.shape[1]
     first, second = bins[:, 0::2], jnp.pad(bins[:, 1::2], ((0, 0), (0, width % 2)))
     joint = _histogram(first.astype(jnp.int32) * BINS + second, slot, coded, count, BINS * BINS)
@@ -146,10 +140,10 @@ def _histogram_by_pairs(bins: Any, slot: Any, coded: Any, count: int) -> Any:
 
 
 def _best_split(
-    histogram: Any, node: Any, level: int, columns: Columns, tree: Growth, rules: Rules
-) -> tuple[Any, Any, Any, Any]:
+    histogram: Array, node: Array, tree: Growth, search: Search
+) -> tuple[Array, Array, Array, Array]:
     """One node's column, set of moved bins, gain and moved sums."""
-    total = tree.sums[node]
+    (columns, rules, level), total = search, tree.sums[node]
     G, H, W = formulas.decode(total[0], total[1], rules.weight_bits)
     lam = formulas.penalty(H, W, rules)
     Gb, Hb, Wb = formulas.decode(histogram[..., 0], histogram[..., 1], rules.weight_bits)
@@ -174,9 +168,8 @@ def _best_split(
     on_left = on_left.at[MISSING].set(on_left[MISSING] | (missing_left == 1))
     moves_left = formulas.moves_left(WL[column, missing_left, cut], W)
     # Values that training never put in this node follow the heavier side.
-    unseen = jnp.where(
-        columns.unordered[column], Wb[column] == 0, (index == MISSING) & ~columns.has_missing[column]
-    )
+    never_missing = (index == MISSING) & ~columns.has_missing[column]
+    unseen = jnp.where(columns.unordered[column], Wb[column] == 0, never_missing)
     moves = jnp.packbits((on_left == moves_left) & ~unseen, bitorder="little")
     moved = jnp.where(moves_left, left[column, missing_left, cut], total - left[column, missing_left, cut])
     gain = formulas.gain(best, G, H, lam)

@@ -1,72 +1,67 @@
 """Turning a table's values into bins."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from taylorjax.boosting.kernels.cpu.compiling import inlined, inner, threadable
 from taylorjax.boosting.kernels.cpu.histograms import GROUP
 from taylorjax.boosting.kernels.cpu.threads import in_threads
-from taylorjax.boosting.layout import MISSING, Binning
+from taylorjax.boosting.tree.layout import MISSING, Binning
+from taylorjax.inputs.arrays import aligned_zeros
 
 U = np.uint64
 BLOCK = 256  # rows whose values stay in cache while each of their columns is visited
 CELLS = 1024
+Flat = tuple[ndarray, int, int]  # a matrix as a vector, and the steps to the next row and the next feature
 
 
 class Index(NamedTuple):
     """A head start for the search among each column's edges: their range, cut into equal cells."""
 
-    low: Any
-    scale: Any
-    before: Any  # (columns, cells): the edges in earlier cells
-    stride: Any  # the first step of a binary search that covers the fullest cell
+    low: ndarray
+    scale: ndarray
+    before: ndarray  # (columns, cells): the edges in earlier cells
+    stride: ndarray  # the first step of a binary search that covers the fullest cell
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Zeros that JAX's CPU device can adopt without a copy."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    room = np.zeros(size + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-def extremes(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each feature's least and greatest value in these rows, and whether any is missing."""
-    flat, steps = flattened(values)
-    width = values.shape[1]
-    parts = np.array(in_threads(lambda part: _extremes(flat, *steps, rows[part], width), len(rows), width))
+def extremes(values: ndarray, rows: ndarray) -> tuple[ndarray, ...]:
+    table, width = flattened(values), values.shape[1]
+    parts = np.array(in_threads(lambda a, b: _extremes(*table, rows[a:b], width), len(rows), width))
     return parts[:, 0].min(0), parts[:, 1].max(0), parts[:, 2].any(0)
 
 
-def bin_rows(values: np.ndarray, rows: np.ndarray, binning: Binning, columns: np.ndarray, start: int) -> None:
-    """Bin `values[rows]` into `columns[:, start:]`."""
-    flat, steps = flattened(values)
-    in_threads(
-        lambda part: _bin_rows(flat, *steps, rows[part], *binning, columns, start + part.start),
-        len(rows),
-        4 * len(columns),
-    )
+def bin_rows(parts: Sequence[tuple[ndarray, ndarray]], binning: Binning, capacity: int) -> ndarray:
+    columns, start = aligned_zeros((len(binning.feature), capacity), np.uint8), 0
+    for values, rows in parts:
+        work = functools.partial(_bin_rows, flattened(values), rows, binning, columns, start)
+        in_threads(work, len(rows), 4 * len(columns))
+        start += len(rows)
+    return columns
 
 
-def as_words(columns: np.ndarray) -> np.ndarray:
+def as_words(columns: ndarray) -> ndarray:
     """The same bins, eight columns to a word."""
     words = aligned_zeros((columns.shape[1], -(-len(columns) // GROUP)), np.uint64)
-    in_threads(lambda part: _pack(columns, words, part.start, part.stop), columns.shape[1], len(columns) / 4)
+    in_threads(functools.partial(_pack, columns, words), columns.shape[1], len(columns) / 4)
     return words
 
 
-def flattened(values: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
+def flattened(values: ndarray) -> Flat:
     """A read-only flat view and its steps, so that one compiled kernel serves both memory orders."""
     if values.flags.f_contiguous:
         flat, steps = values.T.reshape(-1), (1, values.shape[0])
     else:
         flat, steps = np.ascontiguousarray(values).reshape(-1), (values.shape[1], 1)
     flat.flags.writeable = False
-    return flat, steps
+    return flat, *steps
 
 
 @threadable
-def _extremes(flat: Any, row_step: int, step: int, rows: Any, width: int) -> Any:
+def _extremes(flat: ndarray, row_step: int, step: int, rows: ndarray, width: int) -> ndarray:
     out = np.zeros((3, width))
     out[0], out[1] = np.inf, -np.inf
     for first in range(0, len(rows), BLOCK):
@@ -81,13 +76,13 @@ def _extremes(flat: Any, row_step: int, step: int, rows: Any, width: int) -> Any
 
 
 @inlined
-def _cell(x: float, low: float, scale: float, cells: int) -> Any:
+def _cell(x: float, low: float, scale: float, cells: int) -> np.uint64:
     place = (x - low) * scale
     return U(np.int64(min(place, cells - 1.0) if place > 0 else 0.0))
 
 
 @inner
-def index_edges(edges: Any, rows: int) -> Index:
+def index_edges(edges: ndarray, rows: int) -> Index:
     """For a few rows, one cell: the index would take longer to make than it saves."""
     count, cells = len(edges), CELLS if rows >= CELLS else 1
     index = Index(np.zeros(count), np.zeros(count), np.zeros((count, cells), np.uint8), np.full(count, 128))
@@ -106,9 +101,9 @@ def index_edges(edges: Any, rows: int) -> Index:
 
 
 @inlined
-def bin_column(
-    flat: Any, row_step: int, offset: int, rows: Any, edges: Any, lookup: Any, index: Index, c: int, out: Any
-) -> None:
+def bin_column(table: Flat, rows: ndarray, binning: Binning, index: Index, c: int, out: ndarray) -> None:
+    (flat, row_step, _), offset, edges = table, binning.feature[c] * table[2], binning.edges[c]
+    lookup = binning.lookup[binning.offsets[c] : binning.offsets[c + 1]]
     if len(lookup):
         for i in range(len(rows)):
             code = flat[U(offset + rows[i] * row_step)]
@@ -128,29 +123,17 @@ def bin_column(
 
 @threadable
 def _bin_rows(
-    flat: Any,
-    row_step: int,
-    step: int,
-    rows: Any,
-    feature: Any,
-    edges: Any,
-    offsets: Any,
-    lookup: Any,
-    out: Any,
-    start: int,
+    table: Flat, rows: ndarray, binning: Binning, out: ndarray, at: int, start: int, stop: int
 ) -> None:
-    index = index_edges(edges, len(rows))
-    for first in range(0, len(rows), BLOCK):
-        block = rows[first : first + BLOCK]
-        for c in range(len(feature)):
-            table = lookup[offsets[c] : offsets[c + 1]]
-            bin_column(
-                flat, row_step, feature[c] * step, block, edges[c], table, index, c, out[c][start + first :]
-            )
+    index = index_edges(binning.edges, stop - start)
+    for first in range(start, stop, BLOCK):
+        block = rows[first : min(first + BLOCK, stop)]
+        for c in range(len(binning.feature)):
+            bin_column(table, block, binning, index, c, out[c][at + first :])
 
 
 @threadable
-def _pack(columns: Any, words: Any, start: int, stop: int) -> None:
+def _pack(columns: ndarray, words: ndarray, start: int, stop: int) -> None:
     packed = np.empty(2 * BLOCK, np.uint64)
     for first in range(start, stop, len(packed)):
         rows = slice(first, min(first + len(packed), stop))

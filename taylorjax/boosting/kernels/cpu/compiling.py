@@ -6,30 +6,42 @@ import inspect
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numba
 import numpy as np
 from numba.extending import overload, register_jitable
 
-from taylorjax.boosting import formulas, layout
+from taylorjax.boosting.tree import formulas, layout
 
+# All that is compiled into a kernel.
+SOURCES = [*(Path(str(m.__file__)) for m in (formulas, layout)), *sorted(Path(__file__).parent.glob("*.py"))]
 OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 _MAGIC = 1.5 * 2.0**52  # adding this leaves the nearest integer in a float's low bits
 _MAGIC_BITS = int(np.float64(_MAGIC).view(np.int64))
 
+scalar: ModuleType = formulas  # kernels call it by this name, with numbers in place of arrays
 inner = register_jitable(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
 
+class Turn(NamedTuple):
+    """Which of a kernel's tasks to run."""
+
+    stage: int
+    task: int
+    tasks: int  # in this stage
+
+
 @inlined
-def share(count: int, task: int, tasks: int) -> range:
+def share(count: int, turn: Turn) -> range:
     """One task's stretch of `range(count)`."""
-    return range(count * task // tasks, count * (task + 1) // tasks)
+    return range(count * turn.task // turn.tasks, count * (turn.task + 1) // turn.tasks)
 
 
-def cached(decorator: Callable[..., Any], function: Any, variant: str = "", **bound: Any) -> Any:
+def cached(decorator: Callable, function: Callable, variant: str = "", **bound: object) -> Any:
     """Compile `function` through Numba's disk cache, with `bound` added to its globals.
 
     Numba notices changes to a function's own file only, so the cached name carries a digest of all the
@@ -45,20 +57,19 @@ def cached(decorator: Callable[..., Any], function: Any, variant: str = "", **bo
         return decorator(**OPTIONS)(copy)
 
 
-def threadable(function: Any) -> Any:
+def threadable(function: Callable) -> Callable:
     """A cached kernel that Python threads can run side by side."""
     return cached(functools.partial(numba.njit, nogil=True), function)
 
 
 @functools.cache
 def _source_digest() -> str:
-    files: list[Any] = [formulas.__file__, layout.__file__, *sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
+    return hashlib.sha256(b"".join(file.read_bytes() for file in SOURCES)).hexdigest()
 
 
 # Scalar meanings for the few array operations that `formulas` uses. The two conversions avoid the CPU's own
 # instructions for int64, which AVX2 cannot vectorise.
-_SCALAR_VERSIONS: dict[Any, Any] = {
+_SCALAR_VERSIONS: dict[Callable, Callable] = {
     jnp.where: lambda a, b, c: b if a else c,
     jnp.maximum: lambda a, b: a if a > b else b,
     jnp.minimum: lambda a, b: a if a < b else b,
@@ -68,7 +79,7 @@ _SCALAR_VERSIONS: dict[Any, Any] = {
 }
 
 
-def _teach(function: Any, scalar_version: Any) -> None:
+def _teach(function: Callable, scalar_version: Callable) -> None:
     overload(function, strict=False, jit_options={"forceinline": True, **OPTIONS})(lambda *_: scalar_version)
 
 

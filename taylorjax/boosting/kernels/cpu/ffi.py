@@ -1,6 +1,6 @@
 """Run Numba kernels inside a compiled JAX program, on XLA's own threads.
 
-A kernel is `kernel(stage, task, tasks, *reads, *writes)`. The tasks of one stage run side by side, and a stage
+A kernel is `kernel(turn, *reads, *writes)`. The tasks of one stage run side by side, and a stage
 starts when the one before it has ended. Sharing XLA's pool means that no second pool competes with it for the
 cores, and that any number of fits can run at once.
 """
@@ -10,20 +10,23 @@ import hashlib
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import llvmlite.binding
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext as Context
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from taylorjax.boosting.kernels.cpu.compiling import cached, inner
-from taylorjax.boosting.kernels.cpu.intrinsics import WORD, call_address, fetch_add, peek, poke, word_pointer
+from taylorjax.boosting.kernels.cpu import intrinsics
+from taylorjax.boosting.kernels.cpu.compiling import Turn, cached, inner
+from taylorjax.boosting.kernels.cpu.intrinsics import WORD, Typed, Values, fetch_add, peek, poke
 
 TARGET = "taylorjax_kernel"
 
@@ -50,7 +53,7 @@ _free_places = itertools.count()
 _HELPER_KEY = 1
 _DIRECTORY_SYMBOL = "taylorjax_directory"
 llvmlite.binding.add_symbol(_DIRECTORY_SYMBOL, _directory.ctypes.data)
-_loaded: list[Any] = []  # the directory and XLA keep only addresses
+_loaded: list[object] = []  # the directory and XLA keep only addresses
 
 _calloc = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
@@ -59,7 +62,7 @@ _kernel: Any = None  # these two are bound anew for each compiled kernel
 _arguments: Any = None
 
 
-def call(kernel: Any, stages: Sequence[int], threads: int, reads: Any, writes: Any) -> Any:
+def call(kernel: Callable, stages: Sequence[int], threads: int, reads: tuple, writes: tuple) -> Any:
     """Run `kernel` with so many tasks in each stage, and return `writes`.
 
     `reads` and `writes` are nested tuples. A leaf of `writes` is an array, which is updated in place, or a
@@ -81,8 +84,8 @@ def call(kernel: Any, stages: Sequence[int], threads: int, reads: Any, writes: A
 
 
 @intrinsic
-def _directory_address(context: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _directory_address(_: object) -> Typed:
+    def generate(context: Context, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
         return builder.ptrtoint(context.get_c_value(builder, WORD, _DIRECTORY_SYMBOL), WORD)
 
     return types.int64(), generate
@@ -120,7 +123,7 @@ def _work(job: int, from_front: bool) -> None:
         tasks = peek(plan, _ENDS + stage) - first
         taken = fetch_add(job, _TAKEN + 2 * stage + from_front, 1)
         task = taken if from_front else tasks - 1 - taken
-        call_address(peek(job, _ENTRY), (peek(job, _FRAME), stage, task, tasks))
+        intrinsics.call_address(peek(job, _ENTRY), (peek(job, _FRAME), stage, task, tasks))
         fetch_add(job, _DONE, 1)
 
 
@@ -149,7 +152,7 @@ def _handle(frame: int) -> int:
     for index, word in enumerate((0, 0, total, threads, frame, plan, _look_up(peek(plan, _KEY))) + request):  # noqa: RUF005
         poke(job, index, word)
     for _ in range(threads - 1):
-        if call_address(peek(peek(frame, FRAME_API), API_SCHEDULE), (job + 8 * _REQUEST,)) != 0:
+        if intrinsics.call_address(peek(peek(frame, FRAME_API), API_SCHEDULE), (job + 8 * _REQUEST,)) != 0:
             _release(job)
     # This thread works too and waits only for tasks that have begun, so a busy pool cannot block it.
     _work(job, True)
@@ -159,11 +162,11 @@ def _handle(frame: int) -> int:
 
 
 def _enter(frame: int, stage: int, task: int, tasks: int) -> int:
-    _kernel(stage, task, tasks, *_arguments(frame))
+    _kernel(Turn(stage, task, tasks), *_arguments(frame))
     return 0
 
 
-def _c_function(words: int) -> Callable[..., Any]:
+def _c_function(words: int) -> Callable:
     return functools.partial(numba.cfunc, types.int64(*[types.int64] * words))
 
 
@@ -182,12 +185,12 @@ def _register_handler() -> None:
 
 
 @functools.cache
-def _entry_point(kernel: Any, signature: Any, inputs: int) -> int:
+def _entry_point(kernel: Callable, signature: types.Type, inputs: int) -> int:
     """Compile `kernel` for these argument types, and return its key."""
 
     @intrinsic
-    def arguments(context: Any, frame: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def arguments(_: object, frame: types.Type) -> Typed:
+        def generate(context: Context, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
             places = itertools.chain(
                 ((FRAME_INPUTS, 1 + index) for index in range(inputs)),
                 ((FRAME_OUTPUTS, index) for index in itertools.count()),
@@ -201,13 +204,13 @@ def _entry_point(kernel: Any, signature: Any, inputs: int) -> int:
     return _publish(key, cached(_c_function(4), _enter, variant, _kernel=kernel, _arguments=arguments))
 
 
-def _view(context: Any, builder: Any, frame: Any, kind: Any, places: Any) -> Any:
+def _view(context: Context, builder: ir.IRBuilder, frame: ir.Value, kind: Any, places: Iterator) -> ir.Value:
     """Emit code that sees the call's next buffers as a Numba value of this type."""
     if isinstance(kind, types.BaseTuple):
         return context.make_tuple(builder, kind, [_view(context, builder, frame, k, places) for k in kind])
 
-    def word(address: Any, index: int) -> Any:
-        return builder.load(word_pointer(builder, address, WORD(index)))
+    def word(address: ir.Value, index: int) -> ir.Value:
+        return builder.load(intrinsics.word_pointer(builder, address, WORD(index)))
 
     side, index = next(places)
     buffer = word(word(frame, side), index)

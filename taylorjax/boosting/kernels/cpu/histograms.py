@@ -4,15 +4,16 @@ A stored histogram holds running sums over a column's bins, and the missing bin'
 the search for a cut can then work on many bins at once.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array
+from numpy import ndarray
 
-from taylorjax.boosting import formulas
-from taylorjax.boosting.kernels.cpu.compiling import inlined, inner
+from taylorjax.boosting.kernels.cpu.compiling import Turn, inlined, inner, scalar
 from taylorjax.boosting.kernels.cpu.intrinsics import add_word, prefetch, running_pairs
-from taylorjax.boosting.kernels.cpu.rows import SAMPLED, Rows
-from taylorjax.boosting.layout import BINS, MISSING, NO_SPLIT, Growth, Rules
+from taylorjax.boosting.kernels.cpu.rows import SAMPLED, Sorted
+from taylorjax.boosting.tree.layout import BINS, MISSING, NO_SPLIT, Growth, Rules, Search
 
 U = np.uint64
 GROUP = 8  # columns in a word; their table fills the first-level cache
@@ -25,36 +26,41 @@ NODE_COST = 200  # clearing and storing a histogram costs as much as counting th
 class Spill(NamedTuple):
     """Where a task that starts in the middle of a node's rows leaves its share."""
 
-    histogram: Any  # (tasks, LINE * GROUP columns at most, BINS, 2)
-    place: Any  # (tasks, 2): the node, or -1, and the first column
+    histogram: ndarray  # (tasks, LINE * GROUP columns at most, BINS, 2)
+    place: ndarray  # (tasks, 2): the node, or -1, and the first column
+
+
+class _Part(NamedTuple):
+    """Work to count: the columns from one word on, for a node's rows from `skip` to `stop`."""
+
+    word: int
+    node: int
+    skip: int
+    stop: int
 
 
 class _Scratch(NamedTuple):
-    words: Any
-    coded: Any
-    tables: Any
+    words: ndarray
+    coded: ndarray
+    tables: ndarray
 
 
 @inlined
-def may_split(node: int, level: int, tree: Growth, rules: Rules) -> bool:
+def may_split(node: int, level: int, tree: Growth, rules: Rules) -> bool | Array:
     """Whether the level above made or split this node, and it is heavy enough for two leaves."""
-    W = formulas.decode(tree.sums[node, 0], tree.sums[node, 1], rules.weight_bits)[2]
+    W = scalar.decode(tree.sums[node, 0], tree.sums[node, 1], rules.weight_bits)[2]
     return (level == 0 or tree.column[node | ((1 << level) >> 1)] != NO_SPLIT) and 2 * rules.min_leaf <= W
 
 
 @inner
 def histograms(
-    stage: int,
-    task: int,
-    tasks: int,
-    words: Any,
-    rows: Rows,
-    bin_count: Any,
+    turn: Turn,
+    words: ndarray,
+    rows: Sorted,
     tree: Growth,
-    rules: Rules,
-    level: int,
+    search: Search,
     in_cache: bool,
-    store: Any,
+    store: ndarray,
     spill: Spill,
 ) -> None:
     """In stage 0 each task counts an equal stretch of all the work. Stage 1 adds up what tasks shared.
@@ -62,8 +68,9 @@ def histograms(
     The work runs through the columns in order, so a thread keeps its columns from level to level. A table that
     is `in_cache` is read where it lies, a word at a time; a larger one is gathered, a cache line at a time.
     """
-    line = 1 if in_cache else LINE
-    if stage == 1:
+    bin_count, rules, level = search.columns.bin_count, search.rules, search.level
+    line, task, tasks = 1 if in_cache else LINE, turn.task, turn.tasks
+    if turn.stage == 1:
         for other in range(len(spill.place)):
             node, first = spill.place[other, 0], spill.place[other, 1]
             if node >= 0:
@@ -80,9 +87,8 @@ def histograms(
             total += len(bin_count) * costs[parent]
     groups = min(line, words.shape[1])
     room = np.empty(groups * GROUP * BINS * 2 + 8, np.int64)
-    tables = room[8 - np.int64(room.ctypes.data % U(64)) // 8 :][: len(room) - 8].reshape(
-        groups, GROUP, BINS, 2
-    )
+    aligned = room[8 - np.int64(room.ctypes.data % U(64)) // 8 :][: len(room) - 8]
+    tables = aligned.reshape(groups, GROUP, BINS, 2)
     scratch = _Scratch(np.empty((groups, BATCH + 8), np.uint64), np.empty((BATCH, 2), np.int64), tables)
     begin, end = total * task // tasks, total * (task + 1) // tasks
     spill.place[task, 0] = -1
@@ -96,16 +102,16 @@ def histograms(
                 if low > 0:
                     spill.place[task, 0], spill.place[task, 1] = node, span.start
                 out = spill.histogram[task] if low > 0 else store[node][span]
-                skip, stop = max(low - NODE_COST, 0), high - NODE_COST
+                part = _Part(word, node, max(low - NODE_COST, 0), high - NODE_COST)
                 if in_cache:
-                    _count_in_place(words, word, rows, node, skip, stop, counts, tables[0], out)
+                    _count_in_place(words, rows, part, counts, tables[0], out)
                 else:
-                    _count_gathered(words, word, rows, node, skip, stop, counts, scratch, out)
+                    _count_gathered(words, rows, part, counts, scratch, out)
             begin, end = begin - len(counts) * costs[parent], end - len(counts) * costs[parent]
 
 
 @inlined
-def _stretch(rows: Rows, block: int, node: int, skip: int, stop: int) -> tuple[Any, int, int]:
+def _stretch(rows: Sorted, block: int, node: int, skip: int, stop: int) -> tuple[ndarray, int, int]:
     """The block's part of the node's rows from `skip` to `stop`, and those two as the next block sees them."""
     begin, end = rows.spans[block, SAMPLED, node, 0], rows.spans[block, SAMPLED, node, 1]
     order = rows.order[block][begin + max(skip, 0) : min(begin + max(stop, 0), end)]
@@ -114,8 +120,9 @@ def _stretch(rows: Rows, block: int, node: int, skip: int, stop: int) -> tuple[A
 
 @inner
 def _count_in_place(
-    words: Any, word: int, rows: Rows, node: int, skip: int, stop: int, counts: Any, table: Any, out: Any
+    words: ndarray, rows: Sorted, part: _Part, counts: ndarray, table: ndarray, out: ndarray
 ) -> None:
+    word, node, skip, stop = part
     _clear(table, counts)
     for block in range(len(rows.order)):
         order, skip, stop = _stretch(rows, block, node, skip, stop)
@@ -132,16 +139,9 @@ def _count_in_place(
 
 @inner
 def _count_gathered(
-    words: Any,
-    word: int,
-    rows: Rows,
-    node: int,
-    skip: int,
-    stop: int,
-    counts: Any,
-    scratch: _Scratch,
-    out: Any,
+    words: ndarray, rows: Sorted, part: _Part, counts: ndarray, scratch: _Scratch, out: ndarray
 ) -> None:
+    word, node, skip, stop = part
     groups, filled, fresh = (len(counts) + GROUP - 1) // GROUP, 0, True
     for block in range(len(rows.order)):
         order, skip, stop = _stretch(rows, block, node, skip, stop)
@@ -149,15 +149,11 @@ def _count_gathered(
         while len(order):
             if filled == BATCH:
                 for group in range(groups):
-                    own = counts[group * GROUP :][:GROUP]
-                    _count_batch(
-                        scratch.tables[group], fresh, own, scratch.words[group], scratch.coded, filled
-                    )
+                    table, own = scratch.tables[group], counts[group * GROUP :][:GROUP]
+                    _count_batch(table, fresh, own, scratch.words[group], scratch.coded, filled)
                 filled, fresh = 0, False
             batch, order = order[: BATCH - filled], order[BATCH - filled :]
-            _gather(
-                words[offset:], word, groups, rows.coded[offset:], batch, scratch.words, scratch.coded, filled
-            )
+            _gather(words[offset:], word, groups, rows.coded[offset:], batch, scratch, filled)
             filled += len(batch)
     for group in range(groups):
         # A small node needs only one table, which then stays in the first-level cache.
@@ -168,8 +164,9 @@ def _count_gathered(
 
 @inlined
 def _gather(
-    words: Any, word: int, groups: int, coded: Any, order: Any, to_words: Any, to_coded: Any, at: int
+    words: ndarray, word: int, groups: int, coded: ndarray, order: ndarray, to: _Scratch, at: int
 ) -> None:
+    to_words, to_coded = to.words, to.coded
     for position in range(-min(LOOK_AHEAD, len(order)), len(order)):
         ahead = U(order[U(min(position + LOOK_AHEAD, len(order) - 1))])
         prefetch(words, ahead * U(words.shape[1]) + U(word))
@@ -184,7 +181,9 @@ def _gather(
 
 
 @inner
-def _count_batch(table: Any, fresh: bool, counts: Any, words: Any, coded: Any, size: int) -> None:
+def _count_batch(
+    table: ndarray, fresh: bool, counts: ndarray, words: ndarray, coded: ndarray, size: int
+) -> None:
     if fresh:
         _clear(table, counts)
     word = words[0]
@@ -195,7 +194,7 @@ def _count_batch(table: Any, fresh: bool, counts: Any, words: Any, coded: Any, s
 
 
 @inlined
-def _clear(table: Any, counts: Any) -> None:
+def _clear(table: ndarray, counts: ndarray) -> None:
     for k in range(len(counts)):
         for b in range(U(counts[k])):
             table[k, b, 0] = table[k, b, 1] = 0
@@ -203,14 +202,14 @@ def _clear(table: Any, counts: Any) -> None:
 
 
 @inlined
-def _accumulate(table: Any, counts: Any, out: Any) -> None:
+def _accumulate(table: ndarray, counts: ndarray, out: ndarray) -> None:
     for k in range(len(counts)):
         running_pairs(out[k], table[k], counts[k])
         out[k, MISSING, 0], out[k, MISSING, 1] = table[k, MISSING, 0], table[k, MISSING, 1]
 
 
 @inlined
-def add_histogram(target: Any, source: Any, bins: int, sign: int) -> None:
+def add_histogram(target: ndarray, source: ndarray, bins: int, sign: int) -> None:
     """`target += sign * source` on the bins in use."""
     a, b = target.reshape(-1), source.reshape(-1)
     for i in range(U(2 * bins)):

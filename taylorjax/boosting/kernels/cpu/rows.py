@@ -4,14 +4,14 @@ Rows are cut into blocks, and each block is sorted by node on its own. Blocks ar
 and what a block touches stays in cache. Rows outside the sample are kept apart, so histograms skip them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
-from taylorjax.boosting import formulas
-from taylorjax.boosting.kernels.cpu.compiling import inlined, inner, share
+from taylorjax.boosting.kernels.cpu.compiling import Turn, inlined, inner, scalar, share
 from taylorjax.boosting.kernels.cpu.intrinsics import copy_shuffled
-from taylorjax.boosting.layout import BINS, NO_SPLIT, Coding
+from taylorjax.boosting.tree.layout import BINS, NO_SPLIT, Coding, Growth
 
 U = np.uint64
 SAMPLED, LEFT_OUT = 0, 1
@@ -25,27 +25,25 @@ _SHUFFLES = (2 * np.argsort(1 - _CHOSEN, axis=1, stable=True)[..., None] + [0, 1
 class Bins(NamedTuple):
     """The binned table twice, since each layout is several times faster at its own job."""
 
-    columns: Any  # (columns, rows) bytes, for partitioning
-    words: Any  # (rows, groups) uint64 of eight columns each, for histograms
+    columns: ndarray  # (columns, rows) bytes, for partitioning
+    words: ndarray  # (rows, groups) uint64 of eight columns each, for histograms
 
 
-class Rows(NamedTuple):
-    coded: Any  # (rows, 2)
-    order: Any  # (blocks, block size): positions within the block
-    spans: Any  # (blocks, SAMPLED or LEFT_OUT, nodes, 2): where each node's rows begin and end in `order`
+class Sorted(NamedTuple):
+    coded: ndarray  # (rows, 2)
+    order: ndarray  # (blocks, block size): positions within the block
+    spans: ndarray  # (blocks, SAMPLED or LEFT_OUT, nodes, 2): each node's first row in `order`, and its end
 
 
 @inner
 def start(
-    stage: int, task: int, tasks: int, g: Any, h: Any, sample: Any, coding: Coding, rows: Rows, sums: Any
+    turn: Turn, g: ndarray, h: ndarray, sample: ndarray, coding: Coding, rows: Sorted, sums: ndarray
 ) -> None:
     size = rows.order.shape[1]
-    for block in share(len(rows.order), task, tasks):
+    for block in share(len(rows.order), turn):
         part = slice(block * size, (block + 1) * size)
         weights, order = sample[part], rows.order[block]
-        sums[block, 0], sums[block, 1] = _encode(
-            g[part], h[part], weights, coding, rows.coded[part].reshape(-1)
-        )
+        _encode(g[part], h[part], weights, coding, rows.coded[part].reshape(-1), sums[block])
         count, kept = len(weights), 0
         for i in range(count):
             kept += weights[i] > 0
@@ -65,17 +63,17 @@ def start(
 
 
 @inner
-def _encode(g: Any, h: Any, sample: Any, coding: Coding, out: Any) -> tuple[int, int]:
+def _encode(g: ndarray, h: ndarray, sample: ndarray, coding: Coding, out: ndarray, sums: ndarray) -> None:
     first_sum = second_sum = 0
     for i in range(len(g)):
-        first, second = formulas.encode(g[i], h[i], sample[i], coding)
+        first, second = scalar.encode(g[i], h[i], sample[i], coding)
         out[U(2 * i)], out[U(2 * i + 1)] = first, second
         first_sum, second_sum = first_sum + first, second_sum + second
-    return first_sum, second_sum
+    sums[0], sums[1] = first_sum, second_sum
 
 
 @inlined
-def _unpacked(moves: Any, level: int) -> Any:
+def _unpacked(moves: ndarray, level: int) -> ndarray:
     """The sets of one level's splits with a byte for each bin, which is quicker to look up than a bit."""
     table = np.empty((1 << level, BINS), np.uint8)
     words, bits = table.reshape(-1).view(np.uint64), moves[1 << level : 2 << level].reshape(-1)
@@ -86,22 +84,12 @@ def _unpacked(moves: Any, level: int) -> Any:
 
 
 @inner
-def partition(
-    stage: int,
-    task: int,
-    tasks: int,
-    columns: Any,
-    column: Any,
-    moves: Any,
-    level: int,
-    order: Any,
-    spans: Any,
-) -> None:
+def partition(turn: Turn, columns: ndarray, tree: Growth, level: int, order: ndarray, spans: ndarray) -> None:
     if level == 0:
         return
-    count, size = 1 << (level - 1), order.shape[1]
-    table, spare = _unpacked(moves, level - 1), np.empty(size + 8, np.uint16)
-    for block in share(len(order), task, tasks):
+    column, count, size = tree.column, 1 << (level - 1), order.shape[1]
+    table, spare = _unpacked(tree.moves, level - 1), np.empty(size + 8, np.uint16)
+    for block in share(len(order), turn):
         for node in range(count):
             if column[count + node] == NO_SPLIT:
                 continue
@@ -109,13 +97,12 @@ def partition(
             for side in range(2):
                 span, new = spans[block, side, node], spans[block, side, count + node]
                 new[1] = span[1]
-                new[0] = span[1] = span[0] + _sift(
-                    order[block][span[0] : span[1]], values, table[node], spare
-                )
+                stay = _sift(order[block][span[0] : span[1]], values, table[node], spare)
+                new[0] = span[1] = span[0] + stay
 
 
 @inlined
-def _sift(order: Any, values: Any, moves: Any, spare: Any) -> Any:
+def _sift(order: ndarray, values: ndarray, moves: ndarray, spare: ndarray) -> np.int64:
     """Put the rows that move last, keeping both parts in order, without a branch. Return how many stay."""
     whole, moved = U(len(order) & ~7), U(0)
     for position in range(U(0), whole, U(8)):
@@ -135,24 +122,14 @@ def _sift(order: Any, values: Any, moves: Any, spare: Any) -> Any:
 
 
 @inner
-def leaves(
-    stage: int,
-    task: int,
-    tasks: int,
-    columns: Any,
-    column: Any,
-    moves: Any,
-    order: Any,
-    spans: Any,
-    leaf: Any,
-) -> None:
-    count, size = len(column) // 2, order.shape[1]
+def leaves(turn: Turn, columns: ndarray, tree: Growth, order: ndarray, spans: ndarray, leaf: ndarray) -> None:
+    column, count, size = tree.column, len(tree.column) // 2, order.shape[1]
     level = int(np.log2(count) + 0.5)
-    table = _unpacked(moves, level)
-    for block in share(len(order), task, tasks):
+    table = _unpacked(tree.moves, level)
+    for block in share(len(order), turn):
         out, positions = leaf[block * size :], order[block]
         for node in range(count):
-            values, moved = columns[max(column[count + node], 0)][block * size :], table[node]
+            values, moved = columns[max(int(column[count + node]), 0)][block * size :], table[node]
             for side in range(2):
                 for position in range(U(spans[block, side, node, 0]), U(spans[block, side, node, 1])):
                     i = positions[position]
@@ -160,9 +137,9 @@ def leaves(
 
 
 @inner
-def add_leaves(stage: int, task: int, tasks: int, F: Any, value: Any, leaf: Any, out: Any) -> None:
-    first, last = F.shape[1] * task // tasks, F.shape[1] * (task + 1) // tasks
+def add_leaves(turn: Turn, F: ndarray, value: ndarray, leaf: ndarray, out: ndarray) -> None:
+    own = share(F.shape[1], turn)
     for output in range(len(F)):
         old, new, values, nodes = F[output], out[output], value[output], leaf[output]
-        for i in range(U(first), U(last)):
+        for i in range(U(own.start), U(own.stop)):
             new[i] = old[i] + values[nodes[i]]

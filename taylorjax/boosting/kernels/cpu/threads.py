@@ -3,17 +3,20 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 import numba
 
+from taylorjax.inputs.devices import core_count
+
+T = TypeVar("T")
 # Below this many steps, starting threads costs more than it saves.
 THREADED_WORK = 1_000_000
 
 
 def thread_count() -> int:
     """The cores that this process may use, within the limits set for OpenMP and for Numba."""
-    limits = [numba.config.NUMBA_NUM_THREADS]
+    limits = [core_count(), numba.config.NUMBA_NUM_THREADS]
     openmp = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
     if openmp.isdigit():
         limits.append(int(openmp))
@@ -25,16 +28,14 @@ def thread_count() -> int:
     return max(1, min(limits))
 
 
-def in_threads(function: Callable[[slice], Any], count: int, cost: float) -> list[Any]:
-    """Call `function` on consecutive slices of `range(count)`, where an item takes `cost` steps."""
+def in_threads(function: Callable[[int, int], T], count: int, cost: float) -> list[T]:
+    """Call `function(start, stop)` on consecutive stretches of `range(count)`, where an item takes `cost` steps."""
     if count * cost < THREADED_WORK or (threads := min(thread_count(), count)) == 1:
-        return [function(slice(0, count))]
+        return [function(0, count)]
     # Short pieces keep the threads evenly loaded and let Ctrl-C through.
     pieces = min(count, threads * max(1, int(count * cost) // 100_000_000))
-    pool = ThreadPoolExecutor(threads)
+    pool, ends = ThreadPoolExecutor(threads), [count * i // pieces for i in range(pieces + 1)]
     try:
-        return list(
-            pool.map(function, [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)])
-        )
+        return list(pool.map(function, ends[:-1], ends[1:]))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,13 +1,16 @@
 """Scoring rows with finished trees."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
-from taylorjax.boosting.kernels.cpu.binning import bin_column, flattened, index_edges
+from taylorjax.boosting.kernels.cpu.binning import Flat, bin_column, flattened, index_edges
 from taylorjax.boosting.kernels.cpu.compiling import inlined, threadable
 from taylorjax.boosting.kernels.cpu.threads import in_threads
-from taylorjax.boosting.layout import BINS, NO_SPLIT, Binning, Trees
+from taylorjax.boosting.tree.layout import BINS, NO_SPLIT, Binning, Trees
+from taylorjax.boosting.tree.protocol import Scorer
 
 U = np.uint64
 BLOCK = 1024
@@ -18,51 +21,40 @@ VECTOR_SPLIT_COST = 1 / 40
 class Walk(NamedTuple):
     """Trees laid out for prediction."""
 
-    column: Any
-    moves: Any
-    value: Any
-    shift: (
-        Any  # a split that is a range moves the bins with int8(bin + shift) < limit, a test that vectorises
-    )
-    limit: Any
-    depth: Any
-    by_ranges: Any  # for each tree: whether all its splits are ranges, and few enough to test every one
+    column: ndarray
+    moves: ndarray
+    value: ndarray
+    # A split that is a range moves the bins with int8(bin + shift) < limit, a test that vectorises.
+    shift: ndarray
+    limit: ndarray
+    depth: ndarray
+    by_ranges: ndarray  # for each tree: whether its splits are all ranges, and few enough to test each
 
 
-def plan_walk(trees: Trees) -> Walk:
-    count, nodes = trees.column.shape
-    walk = Walk(
-        column=trees.column,
-        moves=trees.moves,
-        value=trees.value,
-        shift=np.zeros((count, nodes), np.uint8),
-        limit=np.full((count, nodes), -128, np.int8),
-        depth=np.zeros(count, np.int64),
-        by_ranges=np.zeros(count, bool),
-    )
-    _find_ranges(*walk)
-    return walk
+def scorer(binning: Binning, trees: Trees, start: ndarray) -> Scorer:
+    shift, limit = np.zeros_like(trees.column, np.uint8), np.full_like(trees.column, -128, np.int8)
+    depth, by_ranges = np.zeros(len(shift), np.int64), np.zeros(len(shift), bool)
+    walk = Walk(trees.column, trees.moves, trees.value, shift, limit, depth, by_ranges)
+    _find_ranges(walk)
+    arrays = tuple(binning), tuple(walk)  # Numba is many times slower to take in a named tuple
 
+    def score(values: ndarray, trees: int) -> ndarray:
+        scores = np.repeat(start[:, None], len(values), axis=1)
+        work = functools.partial(_score_rows, flattened(values), *arrays, trees, scores)
+        in_threads(work, len(values), trees + 4 * len(binning.feature))
+        return scores
 
-def add_scores(values: np.ndarray, binning: Binning, walk: Walk, trees: int, scores: np.ndarray) -> None:
-    """Add the first `trees` trees to `scores`, of shape (outputs, rows); tree t belongs to output t % outputs."""
-    flat, steps = flattened(values)
-    in_threads(
-        lambda part: _score_rows(flat, *steps, *binning, *walk, trees, scores, part.start, part.stop),
-        len(values),
-        trees + 4 * len(binning.feature),
-    )
+    return score
 
 
 @inlined
-def _holds(moves: Any, value: Any) -> Any:
+def _holds(moves: ndarray, value: int) -> int:
     return (moves[U(value) >> U(3)] >> (value & 7)) & 1
 
 
 @threadable
-def _find_ranges(
-    column: Any, moves: Any, value: Any, shift: Any, limit: Any, depth: Any, by_ranges: Any
-) -> None:
+def _find_ranges(walk: Walk) -> None:
+    column, moves, _, shift, limit, depth, by_ranges = walk
     for tree in range(len(column)):
         splits, all_ranges = 0, True
         for split in range(1, column.shape[1]):
@@ -83,19 +75,17 @@ def _find_ranges(
 
 @threadable
 def _score_rows(
-    flat: Any, row_step: int, step: int, feature: Any, edges: Any, offsets: Any, lookup: Any,
-    column: Any, moves: Any, value: Any, shift: Any, limit: Any, depth: Any, by_ranges: Any,
-    trees: int, scores: Any, start: int, stop: int,
-) -> None:  # fmt: skip
+    table: Flat, bins_of: tuple, walk: tuple, trees: int, scores: ndarray, start: int, stop: int
+) -> None:
+    binning, (column, moves, value, shift, limit, depth, by_ranges) = Binning(*bins_of), walk
     size = min(BLOCK, stop - start)
-    bins = np.zeros((max(len(feature), 1), size), np.uint8)
+    bins = np.zeros((max(len(binning.feature), 1), size), np.uint8)
     narrow, wide = np.empty(size, np.uint8), np.empty(size, np.uint16)
-    index = index_edges(edges, stop - start)
+    index = index_edges(binning.edges, stop - start)
     for begin in range(start, stop, BLOCK):
         rows = np.arange(begin, min(begin + BLOCK, stop))
-        for c in range(len(feature)):
-            table = lookup[offsets[c] : offsets[c + 1]]
-            bin_column(flat, row_step, feature[c] * step, rows, edges[c], table, index, c, bins[c])
+        for c in range(len(binning.feature)):
+            bin_column(table, rows, binning, index, c, bins[c])
         for t in range(trees):
             out = scores[t % len(scores)][begin : begin + len(rows)]
             if by_ranges[t] and len(rows) >= 64:
@@ -107,21 +97,19 @@ def _score_rows(
 
 
 @inlined
-def _walk_ranges(bins: Any, column: Any, shift: Any, limit: Any, depth: int, node: Any) -> None:
+def _walk_ranges(
+    bins: ndarray, column: ndarray, shift: ndarray, limit: ndarray, depth: int, node: ndarray
+) -> None:
     """Test every split on every row of the block, 32 or more rows to an instruction."""
     node[:] = 0
     for level in range(depth):
         step, last = np.uint8(1 << level), (2 << level) - 1
         for split in range(1 << level, last + 1, 4):
             # Four splits share a pass over the rows. The top levels have fewer, and repeat their last.
-            a, b = (
-                _range(bins, column, shift, limit, split, step),
-                _range(bins, column, shift, limit, min(split + 1, last), step),
-            )
-            c, d = (
-                _range(bins, column, shift, limit, min(split + 2, last), step),
-                _range(bins, column, shift, limit, min(split + 3, last), step),
-            )
+            a = _range(bins, column, shift, limit, split, step)
+            b = _range(bins, column, shift, limit, min(split + 1, last), step)
+            c = _range(bins, column, shift, limit, min(split + 2, last), step)
+            d = _range(bins, column, shift, limit, min(split + 3, last), step)
             if max(a[3], b[3], c[3], d[3]) == -128:
                 continue
             for i in range(len(node)):
@@ -132,19 +120,19 @@ def _walk_ranges(bins: Any, column: Any, shift: Any, limit: Any, depth: int, nod
 
 @inlined
 def _range(
-    bins: Any, column: Any, shift: Any, limit: Any, split: int, step: Any
-) -> tuple[Any, Any, Any, Any]:
+    bins: ndarray, column: ndarray, shift: ndarray, limit: ndarray, split: int, step: np.uint8
+) -> tuple:
     return np.uint8(split - step), bins[U(max(column[U(split)], 0))], shift[U(split)], limit[U(split)]
 
 
 @inlined
-def _moves(split: Any, node: Any, row: int) -> Any:
+def _moves(split: tuple, node: int, row: int) -> bool:
     parent, values, shift, limit = split
     return (node == parent) & (np.int8(values[U(row)] + shift) < limit)
 
 
 @inlined
-def _walk_sets(bins: Any, column: Any, moves: Any, depth: int, node: Any) -> None:
+def _walk_sets(bins: ndarray, column: ndarray, moves: ndarray, depth: int, node: ndarray) -> None:
     node[:] = 0
     for level in range(depth):
         for i in range(len(node)):
@@ -154,6 +142,6 @@ def _walk_sets(bins: Any, column: Any, moves: Any, depth: int, node: Any) -> Non
 
 
 @inlined
-def _add_leaves(value: Any, node: Any, out: Any) -> None:
+def _add_leaves(value: ndarray, node: ndarray, out: ndarray) -> None:
     for i in range(len(out)):
         out[i] += value[node[i]]

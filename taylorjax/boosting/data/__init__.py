@@ -1,0 +1,1 @@
+"""The rows of a fit: features, targets, bins, folds and shards."""

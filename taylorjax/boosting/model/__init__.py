@@ -1,0 +1,1 @@
+"""The trained forest: prediction, storage, export and explanation."""

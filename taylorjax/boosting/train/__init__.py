@@ -1,0 +1,1 @@
+"""Many trees: the objective, the start, the rounds, and how many of them to run."""

@@ -1,0 +1,79 @@
+"""The compiled programs of a fit, on one device or sharded by rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from taylorjax.boosting.data.cluster import row_spec
+from taylorjax.boosting.train import rounds
+from taylorjax.boosting.train.objective import RowObjective, hessian_column
+from taylorjax.boosting.train.rounds import Record
+from taylorjax.boosting.train.state import Fixed, Progress, Rows, Scores, full_sample
+from taylorjax.boosting.tree.growth import Plan
+from taylorjax.boosting.tree.layout import Totals
+
+# XLA passes that slow these programs: hoisting keeps more arrays of all the rows alive, splitting sums over a few
+# leaves only adds kernels, and library calls stop a row's few outputs from being fused. Unknown names are ignored.
+_SKIPPED_PASSES = "while-loop-invariant-code-motion,tree_reduction_rewriter,dot-library-rewriter"
+_compile = functools.partial(
+    jax.jit, static_argnums=(0, 1), compiler_options={"xla_disable_hlo_passes": _SKIPPED_PASSES}
+)
+_SAME = PartitionSpec()
+_SCORES = Scores._make(map(row_spec, (1, 0, 1, 1)))
+
+
+@_compile
+def evaluate(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array) -> tuple[Scores, Totals]:
+    """The loss and its derivatives at F, which is (outputs, rows) or one constant for each output."""
+
+    def run(rows: Rows, F: Array) -> tuple[Scores, Totals]:
+        return rounds.evaluate(plan, rows, _for_all(rows, F))
+
+    return _sharded(run, mesh, (_specs(rows), row_spec(1) if F.ndim > 1 else _SAME), (_SCORES, _SAME))(
+        rows, F
+    )
+
+
+@_compile
+def summed_hessian(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array) -> Array:
+    """The Hessian of the training loss with respect to a constant score."""
+
+    def run(rows: Rows, F: Array) -> Array:
+        def column(output: Array) -> Array:
+            change = hessian_column(rows.objective, _for_all(rows, F), output)
+            return plan.totals(change[0], change, change, rows.weight, full_sample(rows)).gradient
+
+        return lax.map(column, jnp.arange(len(F)))
+
+    return _sharded(run, mesh, (_specs(rows), _SAME), _SAME)(rows, F)
+
+
+@functools.partial(_compile, donate_argnums=3)
+def run_rounds(plan: Plan, mesh: Mesh | None, fixed: Fixed, *rest: Any) -> tuple[Scores, Progress, Record]:
+    """`rounds.run_rounds`. The scores are used up."""
+    bins = jax.tree.map(row_spec, plan.kernels.row_axes)
+    specs = Fixed._make([_specs(fixed.rows), bins, _SAME]), _SCORES, _SAME, _SAME, _SAME
+    run = functools.partial(rounds.run_rounds, plan)
+    return _sharded(run, mesh, specs, (_SCORES, _SAME, _SAME))(fixed, *rest)
+
+
+def _for_all(rows: Rows, F: Array) -> Array:
+    return F if F.ndim > 1 else jnp.broadcast_to(F[:, None], (len(F), len(rows.weight)))
+
+
+def _specs(rows: Rows) -> Rows:
+    objective = jax.tree.map(lambda _: _SAME, rows.objective)
+    if isinstance(objective, RowObjective):
+        objective = dataclasses.replace(objective, y=row_spec(0))
+    return Rows._make([objective, row_spec(0), row_spec(0)])
+
+
+def _sharded(function: Callable, mesh: Mesh | None, given: tuple, made: object) -> Callable:
+    shard = functools.partial(jax.shard_map, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
+    return function if mesh is None else shard(function)

@@ -1,0 +1,80 @@
+"""The options as arrays, so that new values compile nothing."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from taylorjax.boosting.data.bins import BinnedColumn, stack
+from taylorjax.boosting.data.dataset import Dataset
+from taylorjax.boosting.options import Options
+from taylorjax.boosting.tree.layout import Columns, Totals
+
+SHUFFLES = 32
+
+
+class Stepping(NamedTuple):
+    """How far a leaf moves."""
+
+    rate: Array
+    l2: Array
+    first_order: Array
+    start_curvature: Array  # (outputs,): the mean h at the start
+
+
+class Splitting(NamedTuple):
+    """Which splits are allowed."""
+
+    columns: Columns
+    monotone: Array  # (outputs, columns)
+    min_leaf: Array  # in whole units of weight
+
+
+class Sampling(NamedTuple):
+    """Which rows a round sees, and which columns a node."""
+
+    subsample: Array
+    shuffles: Array  # (SHUFFLES, columns): permutations
+    window: Array  # how many columns of one
+    seed: Array
+
+
+class Weighing(NamedTuple):
+    """Weights are counted in whole units, in as few bits as will do, which leaves the rest to the curvature."""
+
+    total: Array
+    held_out: Array
+    scale: Array  # units in a weight of 1
+    bits: Array
+    rows_per_unit: Array
+
+
+class Recipe(NamedTuple):
+    stepping: Stepping
+    splitting: Splitting
+    sampling: Sampling
+    weighing: Weighing
+
+
+def weigh(data: Dataset, totals: np.ndarray) -> Weighing:
+    """`totals` are the weights of the training rows and of the held-out ones."""
+    weight, rows = data.parts[0].take(data.parts[0].weight), data.cluster.total(len(data.parts[0].rows))
+    whole = all(data.cluster.exchange(bool((weight == np.round(weight)).all())))
+    scale = min(1.0 if whole else 256.0, 2.0 ** np.floor(np.log2(max(2**24, 16 * rows) / totals[0])))
+    most = totals[0] * scale + (0 if whole and scale == 1 else rows)
+    return Weighing._make(map(np.array, (*totals, scale, int(most).bit_length(), rows / (totals[0] * scale))))
+
+
+def make_recipe(
+    options: Options, signs: np.ndarray, columns: list[BinnedColumn], weighing: Weighing, totals: Totals
+) -> Recipe:
+    (binning, searched), random = stack(columns), np.random.default_rng(options.seed)
+    min_leaf = np.round(options.min_leaf * weighing.scale) if weighing.scale != 1 else options.min_leaf
+    shuffles = random.permuted(np.tile(np.arange(len(columns)), (SHUFFLES, 1)), axis=1)
+    window = int(max(1, options.colsample * len(columns) + 0.5))
+    stepping = options.learning_rate, options.l2, options.order == 1, totals.curvature / weighing.total
+    splitting = searched, signs[:, binning.feature], max(1.0, min_leaf)
+    sampling = options.subsample, shuffles, window, random.integers(2**31)
+    recipe = Recipe(Stepping._make(stepping), Splitting._make(splitting), Sampling._make(sampling), weighing)
+    return jax.tree.map(np.asarray, recipe)

@@ -1,0 +1,1 @@
+"""One tree: its formulas, its growth on any kernels, and its leaf values."""

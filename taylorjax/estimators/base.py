@@ -1,0 +1,105 @@
+"""What the regressor and the classifier share: the options of `boost`, and reading X."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from taylorjax.boosting.boost import boost
+from taylorjax.boosting.model.forest import Forest
+from taylorjax.inputs.tables import named_columns
+from taylorjax.losses.loss import Loss
+
+
+class BoostingEstimator(BaseEstimator):
+    def __init__(
+        self,
+        loss: Callable | None = None,
+        *,
+        outputs: int = 1,
+        rounds: int | None = None,
+        learning_rate: float | None = None,
+        max_depth: int = 6,
+        l2: float = 1.0,
+        min_leaf: float | None = None,
+        subsample: float | None = None,
+        colsample: float | None = None,
+        monotone: Any = None,
+        validation: Any = None,
+        order: int = 2,
+        start: Forest | None = None,
+        random_state: Any = 0,
+        devices: Any = None,
+    ) -> None:
+        self.loss = loss
+        self.outputs = outputs
+        self.rounds = rounds
+        self.learning_rate = learning_rate
+        self.max_depth = max_depth
+        self.l2 = l2
+        self.min_leaf = min_leaf
+        self.subsample = subsample
+        self.colsample = colsample
+        self.monotone = monotone
+        self.validation = validation
+        self.order = order
+        self.start = start
+        self.random_state = random_state
+        self.devices = devices
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each feature's share of the gain."""
+        check_is_fitted(self)
+        gain = np.array(list(self.forest_.importance().values()))
+        return gain / (gain.sum() or 1)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "forest_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _boost(self, loss: Loss, X: Any, y: Any, weights: Any, read_y: Callable, **changes: object) -> None:
+        options = self.get_params(deep=False) | {"loss": loss} | changes
+        seed = options.pop("random_state")
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        if isinstance(held := self.validation, tuple | list) and len(held) > 1:
+            options["validation"] = (held[0], read_y(held[1]), *held[2:])
+        X = _as_table(X, fewest=1)
+        self.forest_ = boost(X=X, y=y, weights=weights, seed=seed, **options)
+        self.loss_ = loss
+        self.n_features_in_ = len(self.forest_.feature_names)
+        self.__dict__.pop("feature_names_in_", None)
+        if self.forest_.schema.named and all(isinstance(name, str) for name in named_columns(X) or ()):
+            self.feature_names_in_ = np.array(self.forest_.feature_names, dtype=object)
+
+    def _table(self, X: Any) -> Any:
+        """X, checked. The forest finds named columns by name, so their order and any others do not matter."""
+        check_is_fitted(self)
+        X = _as_table(X, fewest=0)
+        if isinstance(X, np.ndarray) and X.ndim == 2 and X.shape[1] != self.n_features_in_:
+            validate_data(self, X, reset=False, skip_check_array=True)  # raises, in scikit-learn's words
+        return X
+
+    def _require_y(self, y: object) -> None:
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+
+
+def _as_table(X: Any, fewest: int) -> Any:
+    """Frames stay as they are, with their categories. Anything else must be a dense matrix."""
+    is_matrix = isinstance(X, np.ndarray | jax.Array) and X.ndim == 2 and X.size > 0
+    if is_matrix or named_columns(X) is not None:
+        return X
+    mixed = isinstance(X, list | tuple)  # NumPy would turn the numbers beside a label into text
+    X = np.array(X, dtype=object) if mixed else X
+    return check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=fewest, input_name="X")

@@ -1,0 +1,115 @@
+"""Boosting as a scikit-learn classifier."""
+
+import numbers
+from typing import Any, Self
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils import column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from taylorjax import losses
+from taylorjax.estimators import probabilities
+from taylorjax.estimators.base import BoostingEstimator
+from taylorjax.losses.loss import as_loss
+
+_FOCAL = losses.focal().function.function  # type: ignore[attr-defined]
+
+
+class BoostingClassifier(ClassifierMixin, BoostingEstimator):
+    """Newton boosting for labels of any type, by default of log loss. The options are those of `tj.boost`.
+
+    A loss of your own gets y as the label's place in `classes_`. F is one number for two classes, and one
+    for each class otherwise.
+
+    Attributes:
+        forest_: the `Forest`, to save, export or explain.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        self._require_y(y)
+        classes, codes = np.unique(_as_labels(y), return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"y must have two classes or more, but has {len(classes)} class(es)")
+        loss = losses.log_loss if self.loss is None else as_loss(self.loss)
+        if len(classes) > 2 and loss == losses.log_loss:
+            loss = losses.softmax
+        if len(classes) > 2 and loss.link == "logit":
+            raise ValueError(f"{loss} is for two classes, but y has {len(classes)}")
+        outputs = len(classes) if len(classes) > 2 or loss.link == "softmax" else 1
+        if self.outputs not in (1, len(classes)):
+            raise ValueError(f"outputs is {self.outputs!r}, but y has {len(classes)} classes")
+
+        def read_y(held: Any) -> np.ndarray:
+            if len(unknown := np.setdiff1d(held := _as_labels(held), classes)):
+                raise ValueError(f"the validation y has labels that y lacks: {unknown.tolist()}")
+            return np.searchsorted(classes, held)
+
+        self._boost(loss, X, codes, sample_weight, read_y, outputs=max(outputs, self.outputs))
+        self.classes_ = classes
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        decision = self.decision_function(X)
+        return self.classes_[decision.argmax(1) if decision.ndim > 1 else (decision > 0).astype(int)]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`, through the loss's link or else as its gradients imply."""
+        X = self._table(X)
+        if self._link_gives_probabilities():
+            p = np.asarray(self.forest_.predict_response(X))
+            return p if p.ndim > 1 else np.stack([1 - p, p], axis=1)
+        if not self._implies_probabilities():
+            raise ValueError(
+                "this loss implies no probabilities: it couples rows or, like hinge loss, has no curvature. "
+                "Use decision_function, or wrap the classifier in sklearn.calibration.CalibratedClassifierCV"
+            )
+        return probabilities.implied_probabilities(self.loss_, self._scores(X), len(self.classes_))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Log-odds for two classes, and otherwise log-probabilities up to a constant.
+
+        For a loss that implies no probabilities, minus each class's loss stands in for its log-probability.
+        """
+        X = self._table(X)
+        if self._link_gives_probabilities() or self.loss_.couples_rows:
+            decision = self._scores(X)
+        elif self._implies_probabilities():
+            decision = np.log(self.predict_proba(X).clip(np.finfo(float).tiny))
+        else:
+            decision = -probabilities.class_losses(self.loss_, self._scores(X), len(self.classes_))
+        return decision[:, 1] - decision[:, 0] if decision.shape[1:] == (2,) else decision
+
+    def _scores(self, X: Any) -> np.ndarray:
+        return np.asarray(self.forest_.predict(X))
+
+    def _link_gives_probabilities(self) -> bool:
+        is_focal = getattr(self.loss_.function, "function", None) is _FOCAL
+        return self.loss_.link in ("logit", "softmax") and not is_focal
+
+    def _implies_probabilities(self) -> bool:
+        shape = len(self.classes_), self.forest_.outputs
+        return not (self.loss_.couples_rows or probabilities.is_piecewise_linear(self.loss_, *shape))
+
+
+def _as_labels(y: Any) -> np.ndarray:
+    series = nw.from_native(y, series_only=True, pass_through=True)
+    if isinstance(series, nw.Series):
+        for row in series.is_null().arg_true().head(1):
+            raise ValueError(f"y is missing at row {row}; drop such rows")
+        y = series.to_numpy()
+    # NumPy would turn a NaN in a list of strings into the label "nan".
+    labels = column_or_1d(np.array(y, dtype=object) if isinstance(y, list | tuple) else y, warn=True)
+    for row in np.flatnonzero((labels != labels) | (labels.dtype == object and labels == None))[:1]:  # noqa: E711
+        raise ValueError(f"y is missing at row {row}: it is NaN or None. Drop such rows")
+    if labels.dtype == object:
+        kinds = set(map(type, labels))
+        if all(issubclass(kind, numbers.Real | np.bool_) for kind in kinds):
+            labels = np.array(labels.tolist())
+        elif len({issubclass(kind, str) for kind in kinds}) > 1:
+            raise ValueError("y mixes strings with other labels; make them all one type")
+    # Fractions are labels too, as half-star ratings are, unless they are as varied as measurements.
+    if labels.dtype.kind == "f" and (np.isinf(labels).any() or len(np.unique(labels)) ** 2 > len(labels)):
+        check_classification_targets(labels)
+    return labels

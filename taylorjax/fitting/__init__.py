@@ -1,0 +1,1 @@
+"""`minimize` and `least_squares` on top of the solver, with their results."""

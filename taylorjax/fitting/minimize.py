@@ -1,0 +1,136 @@
+"""`minimize` and `least_squares`: check the arguments and hand them to the driver."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from taylorjax.fitting.result import Result
+from taylorjax.fitting.running import run
+from taylorjax.fitting.trace import MAX_TRACE_ENTRIES
+from taylorjax.inputs.arguments import freeze_with_args, one_number, one_vector
+from taylorjax.inputs.bounds import in_order_of, read_box
+from taylorjax.inputs.options import check_count, check_traceable
+from taylorjax.inputs.theta import read_theta
+from taylorjax.optimize.driver import Task
+from taylorjax.optimize.methods.first_order import GradientDescent, Optax
+from taylorjax.optimize.methods.lbfgs import LBFGS
+from taylorjax.optimize.methods.newton import Newton
+from taylorjax.optimize.methods.newton_cg import NewtonCG
+from taylorjax.optimize.problem import MAX_DENSE, Problem
+from taylorjax.optimize.verdict.stopping import default_tolerance
+from taylorjax.program.tracing import is_traced
+
+Method = GradientDescent | Newton | NewtonCG | LBFGS | Optax
+_NEWTON = Newton()
+
+
+def minimize(
+    loss: Callable,
+    theta0: Any,
+    args: Any = (),
+    method: Method = _NEWTON,
+    lower: Any = None,
+    upper: Any = None,
+    fixed: Any = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike | None = None,
+    trace: bool = False,
+    covariance: bool = False,
+) -> Result:
+    """Find a local minimum of `loss(theta, *args)`, a scalar function written in JAX.
+
+    Works under `jit`, `vmap` and `grad`. A run that fails says so in `result.status`; it does not raise.
+
+    Args:
+        loss: the function to minimise.
+        theta0: the start: a number, an array or any pytree of them.
+        args: further arguments of the loss, such as data.
+        method: `Newton`, `GradientDescent`, `NewtonCG`, `LBFGS` or `Optax`.
+        lower, upper: bounds, shaped like theta or broadcast to it. The loss is never evaluated outside them.
+        fixed: booleans shaped like theta: which parameters stay at their start.
+        tol: the relative accuracy wanted in theta: 1e-8 by default, 1.2e-5 in float32. With 0, exactly
+            `max_steps` steps are taken and the last point is returned.
+        max_steps: 5,000 by default for the Newton methods and 10,000 for the others.
+        trace: whether to record every step in `result.trace`.
+        covariance: whether to compute the inverse Hessian and standard errors. They are right for a negative
+            log-likelihood that is a sum over observations, not a mean.
+
+    Example:
+        >>> result = minimize(lambda theta: 2 - 3 * theta + 4 * theta**2 + 2 * theta**3, 1.0)
+        >>> round(float(result.theta), 6), result.success
+        (0.305159, True)
+    """
+    box, options = (lower, upper, fixed), (tol, max_steps, trace, covariance)
+    return _fit(one_number, loss, theta0, args, method, box, options)
+
+
+def least_squares(
+    residuals: Callable,
+    theta0: Any,
+    args: Any = (),
+    method: Method = _NEWTON,
+    lower: Any = None,
+    upper: Any = None,
+    fixed: Any = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike | None = None,
+    trace: bool = False,
+    covariance: bool = False,
+) -> Result:
+    """Minimise half the sum of squares of `residuals(theta, *args)`, an array or a pytree of arrays.
+
+    The options are those of `minimize`. `Newton()` is Levenberg-Marquardt here, finishing with the true
+    Hessian; `Newton(damping=0)` is Gauss-Newton. The covariance is s²(JᵀJ)⁻¹.
+    """
+    box, options = (lower, upper, fixed), (tol, max_steps, trace, covariance)
+    return _fit(one_vector, residuals, theta0, args, method, box, options)
+
+
+def _fit(
+    tidy: Callable[[Any], Array],
+    fn: Callable,
+    theta0: Any,
+    args: Any,
+    method: Method,
+    box: tuple,
+    options: tuple,
+) -> Result:
+    tol, max_steps, trace, covariance = options
+    if not callable(fn):
+        raise TypeError(f"The first argument must be a function of theta, not {type(fn).__name__}.")
+    if not isinstance(method, Method):
+        raise TypeError(
+            "method must be tj.Newton(), tj.GradientDescent(step_size), tj.NewtonCG(), tj.LBFGS() or "
+            f"tj.Optax(optimizer), not {method!r}."
+        )
+    layout, theta = read_theta(theta0)
+    lower, upper, box_valid = read_box(layout, theta, *(in_order_of(theta0, option) for option in box))
+    if covariance and layout.size > MAX_DENSE:
+        raise ValueError(f"covariance=True is limited to {MAX_DENSE:,} parameters, not {layout.size:,}.")
+
+    max_steps = method.default_steps if max_steps is None else max_steps
+    if not is_traced(max_steps):
+        max_steps = np.int32(check_count("max_steps", max_steps, 0))
+    elif trace:
+        raise TypeError("With trace=True, max_steps sets the length of the trace, so it cannot be traced.")
+    rows = int(max_steps) + 1 if trace else 0
+    if rows * layout.size > MAX_TRACE_ENTRIES:
+        raise ValueError(
+            f"A trace of {rows:,} rows by {layout.size:,} parameters is over the limit of "
+            f"{MAX_TRACE_ENTRIES:,} entries. Lower max_steps."
+        )
+
+    function = freeze_with_args(fn, layout, args, tidy)
+    eps = max(float(np.finfo(dtype).eps) for dtype in (*layout.dtypes, function.output.dtype))
+    problem = Problem(function, lower, upper, eps)
+    tol = default_tolerance(eps) if tol is None else tol
+    tol, tol_valid = check_traceable("tol", tol, layout.dtype, at_least=0, at_most=0.1)
+    stepper, method_valid = method.prepare(problem, layout)
+    task = Task(problem, stepper, theta, tol, max_steps, box_valid & tol_valid & method_valid)
+    # The loss is traced by now, under the user's own settings.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return run(task, layout, rows, bool(covariance))

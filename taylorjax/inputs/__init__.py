@@ -1,0 +1,1 @@
+"""What users hand over, read and checked: options, theta, bounds, arguments, tables and devices."""

@@ -1,0 +1,131 @@
+"""A user's table, whatever holds it, and the order of its rows."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import narwhals.stable.v2 as nw
+import numpy as np
+from jax import Array
+
+from taylorjax.inputs.columns import Column, float_type, read_column
+from taylorjax.program.tracing import is_tracer
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A table as it came: either a matrix of floats, or columns that are read when asked for."""
+
+    rows: int
+    names: tuple[str, ...] | None
+    matrix: Any = None
+    sources: Sequence[Any] = ()
+    read: dict[int, Column] = dataclasses.field(default_factory=dict)
+
+    @property
+    def width(self) -> int:
+        return len(self.sources) if self.matrix is None else self.matrix.shape[1]
+
+    def column(self, index: int) -> Column:
+        if index not in self.read:
+            source = self.sources[index] if self.matrix is None else self.matrix[:, index]
+            name = self.names[index] if self.names else index
+            self.read[index] = read_column(source, f"X's column {name!r}")
+        return self.read[index]
+
+
+def named_columns(data: Any) -> dict[Any, Any] | None:
+    """The columns of a data frame, a dict or a list of records, or None for anything else."""
+    if isinstance(data, list) and data and (isinstance(data[0], Mapping) or hasattr(data[0], "_asdict")):
+        records = [row if isinstance(row, Mapping) else row._asdict() for row in data]
+        data = {name: [row.get(name) for row in records] for name in dict.fromkeys(itertools.chain(*records))}
+    if isinstance(data, Mapping):
+        return {name: as_series(column) for name, column in data.items()}
+    if isinstance(data, np.ndarray):
+        return {name: data[name] for name in data.dtype.names} if data.dtype.names else None
+    frame = nw.from_native(data, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError("got a lazy frame; call its .collect() first")
+    return frame.to_dict() if isinstance(frame, nw.DataFrame) else None
+
+
+def as_series(data: Any) -> Any:
+    """A narwhals series if `data` is some library's series, and otherwise `data`."""
+    return nw.from_native(data, series_only=True, pass_through=True)
+
+
+def read_table(X: Any) -> Table:
+    if not (type(X) is np.ndarray and X.dtype.kind == "f"):  # the common case skips these checks
+        if hasattr(X, "tocsr") or hasattr(X, "todense"):
+            raise TypeError("X is sparse, and an absent cell could be zero or missing; pass X.toarray()")
+        if (columns := named_columns(X)) is not None:
+            return _from_columns(list(columns.values()), tuple(map(str, columns)))
+        if isinstance(series := as_series(X), nw.Series):
+            return _from_columns([series], None)
+    array = X if isinstance(X, jax.Array) and on_device(X) else _as_array(X)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"X must be a table of rows and columns, but has shape {array.shape}")
+    array = array[:, None] if array.ndim == 1 else array
+    if array.dtype.kind in "OUSTMmc" or np.ma.isMaskedArray(array):
+        return _from_columns([_parsed(column) for column in array.T], None)
+    return Table(len(array), None, array.astype(float_type(array.dtype), copy=False))
+
+
+def on_device(array: object) -> bool:
+    """Whether NumPy cannot see this array for free: it is traced, or on an accelerator."""
+    return is_tracer(array) or (isinstance(array, Array) and next(iter(array.devices())).platform != "cpu")
+
+
+def _from_columns(sources: list[Any], names: tuple[str, ...] | None) -> Table:
+    lengths = sorted(set(map(len, sources)))
+    if len(lengths) > 1:
+        raise ValueError(f"X's columns differ in length: {lengths}")
+    if names and len(set(names)) < len(names):
+        raise ValueError(f"X's column names must differ as text, but are {list(names)}")
+    return Table(lengths[0] if lengths else 0, names, sources=sources)
+
+
+def _as_array(X: Any) -> np.ndarray:
+    try:
+        array = X if np.ma.isMaskedArray(X) else np.asarray(X)
+    except ValueError as error:
+        raise ValueError("X's rows differ in length") from error
+    # NumPy would turn the numbers in a list of mixed rows into text.
+    return np.array(X, dtype=object) if isinstance(X, list | tuple) and array.dtype.kind in "US" else array
+
+
+def _parsed(column: Any) -> np.ndarray:
+    """One text column makes a whole NumPy array text, so its other columns may be numbers in disguise."""
+    try:
+        return column.astype(float) if column.dtype.kind in "US" else column
+    except ValueError:
+        return column
+
+
+def check_same_order(X: Any, other: Any, name: str) -> None:
+    """Rows pair up by position, which is ambiguous if pandas labels the same rows in two orders."""
+    first, second = getattr(X, "index", X), getattr(other, "index", other)
+    if not (hasattr(first, "get_indexer") and hasattr(second, "get_indexer")) or first.equals(second):
+        return
+    if first.is_unique and second.is_unique and first.isin(second).all():
+        raise ValueError(
+            f"{name} has X's index in another order. Pass {name}.loc[X.index] to pair rows by label, or "
+            f"{name}.set_axis(X.index) to pair them by position"
+        )
+
+
+def table_of_one_row(X: Any, features: int) -> Any:
+    """X as a table if it is a single row, and otherwise None."""
+    if isinstance(X, np.ndarray | jax.Array):
+        # With one feature a vector is a column, unless `vmap` has just taken it from a matrix.
+        is_row = X.shape == (features,) and (features > 1 or is_tracer(X))
+        return X[None] if is_row and not X.dtype.names else None
+    if isinstance(X, list | tuple):
+        is_row = len(X) == features > 1 and np.ndim(X[0]) == 0 and not isinstance(X[0], Mapping)
+        return [X] if is_row else None
+    is_labelled_row = features > 1 and getattr(X, "ndim", None) == 1 and hasattr(X, "items")  # frame.iloc[0]
+    if is_labelled_row or (isinstance(X, Mapping) and X and np.ndim(next(iter(X.values()))) == 0):
+        return {name: [cell] for name, cell in X.items()}
+    return None

@@ -1,0 +1,1 @@
+"""The methods: each minimises its own expansion of the loss, behind `protocol.Stepper`."""

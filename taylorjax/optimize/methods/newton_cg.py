@@ -1,0 +1,85 @@
+"""Newton's method without a Hessian matrix: conjugate gradients inside a trust region (Steihaug, 1983)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from taylorjax.inputs.theta import Layout
+from taylorjax.optimize.control import like
+from taylorjax.optimize.linalg.dense import dot, norm, ratio, to_boundary
+from taylorjax.optimize.linalg.krylov import conjugate_gradients, equilibrate
+from taylorjax.optimize.linalg.trust_region import MAX_REFUSALS, Ball, BallStep, box_step
+from taylorjax.optimize.methods.protocol import Proposal, Stepper, step_size
+from taylorjax.optimize.problem import Point, Problem, only
+from taylorjax.optimize.verdict.status import RUNNING, STUCK
+from taylorjax.optimize.verdict.stopping import Course, decrease, immobile, loss_noise
+
+# One step takes at most this many Hessian-vector products on each face of the box, so Ctrl-C stays prompt.
+MAX_PRODUCTS = 2000
+
+
+class _Memory(NamedTuple):
+    ball: Ball
+    scale: Array  # about the square root of the Hessian's diagonal: the preconditioner and the ball's shape
+    steepness: Array  # the scaled gradient's length at the previous point
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class NewtonCG:
+    """Safeguarded Newton steps from Hessian-vector products alone, in memory linear in the size of theta."""
+
+    default_steps = 5000
+    safeguarded = True
+    knows_accuracy = False
+    uses_hessian = False
+
+    def prepare(self, problem: Problem, layout: Layout) -> tuple[Stepper, ArrayLike]:
+        return self, True
+
+    def init(self, problem: Problem, theta: Array) -> _Memory:
+        return _Memory(Ball.unknown(theta), jnp.ones_like(theta), jnp.zeros((), theta.dtype))
+
+    def evaluate(self, problem: Problem, memory: _Memory, point: Point, theta: Array, fresh: Array) -> Point:
+        return problem.expand(theta)
+
+    def review(
+        self, problem: Problem, memory: _Memory, point: Point, trial: Point, course: Course, fresh: Array
+    ) -> tuple[Array, _Memory]:
+        fall = decrease(point, trial, loss_noise(problem, point, course, memory.scale**2))
+        agreement = memory.ball.agreement(problem, trial, fall)
+        accepted, ball = memory.ball.reviewed(agreement, fresh)
+        return accepted, memory._replace(ball=ball)
+
+    def step(self, problem: Problem, memory: _Memory, point: Point, course: Course) -> tuple[Proposal, Any]:
+        g, free = problem.slope(point), problem.free(point)
+        product = problem.hessian_product(point.theta, free)
+        rounds = jnp.where(memory.ball.reach == 0, 4, memory.ball.refusals == 0)
+        scale = equilibrate(lambda v: only(free, product(v)), memory.scale, course.steps, rounds)
+        steepness = norm(g / scale)
+        radius = memory.ball.radius(scale, steepness)
+        # The first step may be as long as it likes while the curvature is positive.
+        newton_radius = jnp.where(memory.ball.reach == 0, radius / problem.eps**0.5, radius)
+        # Solve more exactly as the expansion proves itself (Eisenstat and Walker, 1996).
+        rtol = jnp.clip(ratio(steepness, memory.steepness, 1) ** 1.5, 1e-3, 0.1)
+
+        def solve(slope: Array, free: Array | None) -> BallStep:
+            scaled: Callable[[Array], Array] = lambda v: only(free, product(v / scale) / scale)  # noqa: E731
+            limit = min(4 * g.size, MAX_PRODUCTS)
+            k = conjugate_gradients(scaled, -slope / scale, rtol, limit, newton_radius)
+            onwards = to_boundary(k.solution, k.direction, jnp.maximum(radius, norm(k.solution)))
+            step = k.solution + jnp.where(k.cut_short, onwards, 0) * k.direction
+            return BallStep(step / scale, jnp.zeros_like(radius), ~k.cut_short, jnp.zeros_like(radius))
+
+        theta, _ = box_step(problem, point, product, solve, max_faces=8)
+        epsilon = theta - point.theta
+        promised = -dot(g + product(epsilon) / 2, epsilon)
+        stuck = immobile(problem, point, course, epsilon) | (memory.ball.refusals >= MAX_REFUSALS)
+        nu = step_size(g, epsilon)
+        new = _Memory(memory.ball.tried(epsilon, scale, radius, promised), scale, steepness)
+        return Proposal(theta, nu, jnp.where(stuck, STUCK, RUNNING)), like(memory, new)

@@ -1,0 +1,1 @@
+"""Trying many points or settings: grids, surrogates and sweeps."""

@@ -1,0 +1,63 @@
+"""Several devices and several processes give the one-device model."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+DATA = """
+import numpy as np, pandas as pd, taylorjax as tj
+random = np.random.default_rng(0)
+X = pd.DataFrame({"a": random.normal(size=1501), "b": random.integers(0, 300, 1501).astype(str)})
+X["c"] = np.where(np.arange(1501) > 1000, "late", random.choice(["p", "q"], 1501))
+y = np.sin(2 * X["a"]) + (X["c"] == "late") + X["b"].astype(int) % 2 + 0.3 * random.normal(size=1501)
+X.loc[::7, "a"] = np.nan
+weights = random.uniform(0, 1, 1501)
+def fit(loss, rows=slice(None), **options):
+    forest = tj.boost(loss, X[rows], y[rows], weights[rows], max_depth=2, learning_rate=0.5, **options)
+    return forest.predict(X)
+"""
+
+
+def test_two_devices_give_the_one_device_model(run_script):
+    source = """
+from taylorjax.boosting import kernels
+loss = tj.losses.quantile(0.3)
+one, two = fit(loss, rounds=9, subsample=0.7), fit(loss, rounds=9, subsample=0.7, devices=2)
+kernels.for_training = lambda *_: kernels.IN_JAX
+print(np.abs(one - two).max(), np.abs(one - fit(loss, rounds=9, subsample=0.7, devices=2)).max(), one.std())
+"""
+    *differences, spread = map(float, run_script(DATA + source, JAX_NUM_CPU_DEVICES="2").split())
+    assert max(differences) < 1e-8 < 0.3 < spread
+
+
+def test_two_processes_agree_on_the_one_device_model_and_fail_together(run_script):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+
+    def process(rank):
+        source = f"""
+import jax
+address = "127.0.0.1:{port}"
+jax.distributed.initialize(address, 2, {rank}, coordinator_bind_address=address)
+{DATA}
+loss = tj.losses.squared_error
+alone = fit(loss, devices=jax.local_devices())
+for cut in (400, 0):
+    print("difference", np.abs(alone - fit(loss, [slice(cut), slice(cut, None)][{rank}])).max())
+y[5] = np.nan if {rank} else y[5]
+try:
+    fit(loss)
+except ValueError as error:
+    print(error)
+"""
+        return run_script(source).splitlines()
+
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(process, range(2)))
+    for lines in outputs:
+        differences = [float(line.split()[1]) for line in lines if line.startswith("difference")]
+        np.testing.assert_allclose(differences, [0, 0], atol=1e-8)
+        assert "y is NaN or missing at row 5" in lines[-1]
+    assert "process 1" in outputs[0][-1]
