@@ -15,17 +15,16 @@ import numpy as np
 
 import taylorjax as tj
 
-# For each case, how many times faster than the fastest peer we aim to be.
-TARGETS = {
-    "plain_call": None,
-    "small_fits": 3,
-    "many_starts": 5,
-    "many_starts_5": 5,
-    "large_fit": 2,
-    "small_problem": 5,
-    "nist_fits": 5,
-    "many_parameters": 2,
-}
+CASES = [
+    "plain_call",
+    "small_fits",
+    "many_starts",
+    "many_starts_5",
+    "large_fit",
+    "small_problem",
+    "nist_fits",
+    "many_parameters",
+]
 
 
 def clock(call):
@@ -53,7 +52,7 @@ def measure(calls, repeats):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--lanes", type=int, help="how many runs the vmapped cases make")
     parser.add_argument("--nist", type=Path, help="the folder of NIST's .dat files")
     parser.add_argument("--skip", nargs="+", default=[], help="leave out peers whose names hold these words")
@@ -83,7 +82,7 @@ def main(argv=None):
         rows = measure(calls, options.repeats)
         peers = [warm for name, (_, warm, _) in rows.items() if name != "taylorjax"]
         ratio = min(peers, default=np.nan) / rows["taylorjax"][1]
-        print(case + (f": {ratio:.1f}x the fastest peer (target {TARGETS[case]}x)" if TARGETS[case] else ""))
+        print(f"{case}: {ratio:.1f}x the fastest peer")
         for name, (first, warm, share) in rows.items():
             print(f"  {name:30}{first:8.2f} s{1e3 * warm:10.2f} ms{share:13.1%}", flush=True)
 
