@@ -16,7 +16,7 @@ from taylorjax import losses as losses
 _EXPORTS = {
     "boosting.boost": ["boost"],
     "boosting.model.forest": ["Forest", "load"],
-    "boosting.train.row_derivatives": ["row_derivatives"],
+    "boosting.row_derivatives": ["row_derivatives"],
     "expansion": ["expand"],
     "fitting.minimize": ["least_squares", "minimize"],
     "fitting.result": ["Result"],
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from taylorjax.boosting.boost import boost as boost
     from taylorjax.boosting.model.forest import Forest as Forest
     from taylorjax.boosting.model.forest import load as load
-    from taylorjax.boosting.train.row_derivatives import row_derivatives as row_derivatives
+    from taylorjax.boosting.row_derivatives import row_derivatives as row_derivatives
     from taylorjax.expansion import expand as expand
     from taylorjax.fitting.minimize import least_squares as least_squares
     from taylorjax.fitting.minimize import minimize as minimize

@@ -14,9 +14,10 @@ from jax import Array
 from taylorjax.inputs.arguments import freeze_with_args, one_number
 from taylorjax.inputs.options import check_count
 from taylorjax.inputs.theta import Layout, read_theta
-from taylorjax.program.freezing import Frozen
+from taylorjax.program.derivatives import differentiable
+from taylorjax.program.freezing import Frozen, keyed_on
 from taylorjax.program.series import along_line
-from taylorjax.program.tracing import is_traced
+from taylorjax.program.tracing import is_traced, is_transformed
 
 MAX_ORDER = 32  # 34! is the largest factorial in float32
 MAX_TENSOR_ENTRIES = 2**26
@@ -77,7 +78,7 @@ class Expansion:
         return self._layout.flatten(leaves)
 
 
-def expand(loss: Callable, theta: Any, order: int = 2, args: Any = ()) -> Expansion:
+def expand(loss: Callable, theta: Any, order: int = 2, args: object = ()) -> Expansion:
     """The Taylor model of `loss(theta, *args)` around theta, which is a number, an array or a pytree.
 
     Example:
@@ -89,7 +90,13 @@ def expand(loss: Callable, theta: Any, order: int = 2, args: Any = ()) -> Expans
     """
     order = check_count("order", order, 0, MAX_ORDER)
     layout, point = read_theta(theta)
-    return Expansion(freeze_with_args(loss, layout, args, one_number), point, order, layout)
+    function = freeze_with_args(loss, layout, args, one_number, point).function.detached()
+    if order:
+        function = differentiable(function)
+    if function.program.has_rules:
+        deepest = order + is_transformed(point, function)  # the model may be differentiated
+        function = keyed_on(function, ("series", deepest), lambda f, x: along_line(f, x, x, deepest))
+    return Expansion(function, point, order, layout)
 
 
 @functools.partial(jax.jit, static_argnames="order")
@@ -101,7 +108,8 @@ def _coefficients(loss: Frozen, point: Array, direction: Array, order: int) -> A
 def _tensors(loss: Frozen, point: Array, order: int) -> list[Array]:
     derivatives: list[Callable[[Array], Array]] = [loss]
     for j in range(order):
-        derivatives.append((jax.jacfwd if j else jax.grad)(derivatives[-1]))
+        reverse = loss.program.modes.second == "reverse" if j else loss.program.modes.reverse
+        derivatives.append((jax.jacrev if reverse else jax.jacfwd)(derivatives[-1]))
     return [derivative(point) for derivative in derivatives]
 
 

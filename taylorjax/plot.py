@@ -32,7 +32,7 @@ def approximations(
     lower: float | None = None,
     upper: float | None = None,
     orders: Sequence[int] = (1, 2),
-    args: Any = (),
+    args: object = (),
     ax: Axes | None = None,
 ) -> Axes:
     """A loss of one number, with its Taylor approximations at theta."""
@@ -55,7 +55,7 @@ def path(
     result: Result,
     lower: Any = None,
     upper: Any = None,
-    args: Any = (),
+    args: object = (),
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -193,13 +193,13 @@ def _steps(result: Result) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return flat(trace.loss)[:, 0], flat(trace.theta), flat(trace.gradient)
 
 
-def _curve(ax: Axes, loss: Callable, lower: Any, upper: Any, args: Any) -> np.ndarray:
+def _curve(ax: Axes, loss: Callable, lower: Any, upper: Any, args: object) -> np.ndarray:
     grid = grid_search(loss, lower, upper, 512, args)
     ax.plot(grid.axes[0], grid.losses, color="black", label="loss", gid="loss")
     return grid.axes[0]
 
 
-def _contours(ax: Axes, loss: Callable, lower: Any, upper: Any, args: Any) -> None:
+def _contours(ax: Axes, loss: Callable, lower: Any, upper: Any, args: object) -> None:
     grid = grid_search(loss, lower, upper, 181, args)
     # Levels at quantiles show a narrow valley and its steep walls alike.
     levels = np.unique(np.quantile(grid.losses[np.isfinite(grid.losses)], np.linspace(0.05, 0.97, 11) ** 2))

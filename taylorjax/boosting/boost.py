@@ -152,6 +152,8 @@ def _check_monotone(start: Forest, signs: np.ndarray, rows: np.ndarray) -> None:
     for feature in np.flatnonzero(signs.any(0)):
         edges = np.asarray(start.binning.edges)[np.asarray(start.binning.feature) == feature]
         grid = np.unique(np.append(edges[~np.isnan(edges)], -np.inf))
+        if count := len(start.schema.features[feature].categories):
+            grid = np.arange(count)
         lines = rows.astype(float).repeat(len(grid), axis=0)
         lines[:, feature] = np.tile(grid, len(rows))
         sums = start.sums(lines).reshape(start.outputs, len(rows), len(grid))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from taylorjax.boosting.data.schema import Schema
+from taylorjax.inputs.arrays import is_series
 from taylorjax.inputs.options import check_count, check_number
 
 MAX_DEPTH = 14
@@ -66,6 +67,8 @@ def monotone_signs(monotone: Any, schema: Schema, outputs: int) -> np.ndarray:
     signs = np.zeros((outputs, len(names)), np.int64)
     if monotone is None:
         return signs
+    if is_series(monotone):
+        monotone = dict(monotone.items())
     if not isinstance(monotone, Mapping):
         if not hasattr(monotone, "__len__") or isinstance(monotone, str) or len(monotone) != len(names):
             raise ValueError(f"monotone must be a dict by column or {len(names)} signs, not {monotone!r}")
@@ -79,8 +82,10 @@ def monotone_signs(monotone: Any, schema: Schema, outputs: int) -> np.ndarray:
             raise ValueError(f"monotone names the column {key!r}, which X does not have")
         if np.shape(sign) not in ((), (outputs,)) or not np.isin(sign, (-1, 0, 1)).all():
             raise ValueError(f"monotone[{key!r}] must be -1, 0 or 1, for all or each output, not {sign!r}")
-        if np.any(sign) and schema.features[index].kind == "category":
-            raise ValueError(f"monotone cannot constrain {key!r}: categories have no order")
+        if np.any(sign) and schema.features[index].kind == "category" and not schema.features[index].ordered:
+            raise ValueError(
+                f"monotone cannot constrain {key!r}: its categories have no order; make them an ordered categorical"
+            )
         signs[:, index] = sign
     return signs
 

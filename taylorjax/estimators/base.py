@@ -1,8 +1,9 @@
 """What the regressor and the classifier share: the options of `boost`, and reading X."""
 
+import copy
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -12,7 +13,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from taylorjax.boosting.boost import boost
 from taylorjax.boosting.model.forest import Forest
-from taylorjax.inputs.tables import named_columns
+from taylorjax.inputs.devices import read_devices
+from taylorjax.inputs.tables.row_order import check_same_order
+from taylorjax.inputs.tables.table import named_columns
 from taylorjax.losses.loss import Loss
 
 
@@ -67,15 +70,45 @@ class BoostingEstimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _boost(self, loss: Loss, X: Any, y: Any, weights: Any, read_y: Callable, **changes: object) -> None:
+    def __sklearn_clone__(self) -> Self:
+        # JAX's devices cannot be copied, and need not be.
+        bare = copy.copy(self).set_params(devices=None)
+        return BaseEstimator.__sklearn_clone__(bare).set_params(devices=self.devices)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if not (self.devices is None or isinstance(self.devices, numbers.Integral)):
+            state["_devices"] = [(d.platform, d.id) for d in read_devices(state.pop("devices"), ())]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if wanted := state.pop("_devices", None):
+            try:
+                here = {(device.platform, device.id): device for device in jax.devices(wanted[0][0])}
+                state["devices"] = [here[each] for each in wanted]
+            except (RuntimeError, KeyError):  # a fitted model must open on a machine without them
+                state["devices"] = None
+        super().__setstate__(state)
+
+    def _boost(self, loss: Loss, train: tuple, held: tuple, read_y: Callable, **changes: object) -> None:
+        """`train` and `held` are X, y and the weights, as they were given."""
         options = self.get_params(deep=False) | {"loss": loss} | changes
         seed = options.pop("random_state")
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
-        if isinstance(held := self.validation, tuple | list) and len(held) > 1:
-            options["validation"] = (held[0], read_y(held[1]), *held[2:])
-        X = _as_table(X, fewest=1)
-        self.forest_ = boost(X=X, y=y, weights=weights, seed=seed, **options)
+        if isinstance(self.validation, tuple | list):
+            raise ValueError(
+                "pass validation rows as fit(X, y, X_val=..., y_val=...). As an option they would skip the "
+                "steps of a Pipeline, which can transform X_val"
+            )
+        check_same_order(dict(zip(("X", "y", "sample_weight"), train, strict=True)))
+        if any(part is not None for part in held):
+            if held[0] is None or held[1] is None or self.validation is not None:
+                raise ValueError("X_val and y_val go together, and in place of the option validation")
+            check_same_order(dict(zip(("X_val", "y_val", "sample_weight_val"), held, strict=True)))
+            options["validation"] = _as_table(held[0], fewest=1), read_y(held[1]), held[2]
+        X = _as_table(train[0], fewest=1)
+        self.forest_ = boost(X=X, y=read_y(train[1]), weights=train[2], seed=seed, **options)
         self.loss_ = loss
         self.n_features_in_ = len(self.forest_.feature_names)
         self.__dict__.pop("feature_names_in_", None)

@@ -1,18 +1,23 @@
 """Boosting as a scikit-learn classifier."""
 
+import contextlib
 import numbers
 from typing import Any, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
 from taylorjax import losses
 from taylorjax.estimators import probabilities
 from taylorjax.estimators.base import BoostingEstimator
-from taylorjax.losses.loss import as_loss
+from taylorjax.inputs.tables.columns import as_series
+from taylorjax.inputs.tables.row_order import check_same_order
+from taylorjax.losses.loss import Loss, as_loss
 
 _FOCAL = losses.focal().function.function  # type: ignore[attr-defined]
 
@@ -27,7 +32,17 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         forest_: the `Forest`, to save, export or explain.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: ArrayLike | None = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: ArrayLike | None = None,
+    ) -> Self:
+        """Validation rows, if given, choose the number of rounds and are never trained on."""
         self._require_y(y)
         classes, codes = np.unique(_as_labels(y), return_inverse=True)
         if len(classes) < 2:
@@ -42,29 +57,49 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
             raise ValueError(f"outputs is {self.outputs!r}, but y has {len(classes)} classes")
 
         def read_y(held: Any) -> np.ndarray:
+            if held is y:
+                return codes
             if len(unknown := np.setdiff1d(held := _as_labels(held), classes)):
                 raise ValueError(f"the validation y has labels that y lacks: {unknown.tolist()}")
             return np.searchsorted(classes, held)
 
-        self._boost(loss, X, codes, sample_weight, read_y, outputs=max(outputs, self.outputs))
+        given = (X, y, sample_weight), (X_val, y_val, sample_weight_val)
+        self._boost(loss, *given, read_y, outputs=max(outputs, self.outputs))
         self.classes_ = classes
+        self._has_probabilities = _gives_probabilities(loss, len(classes), self.forest_.outputs)
         return self
+
+    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
+        """The share of rows that are classified rightly."""
+        check_same_order({"X": X, "y": y, "sample_weight": sample_weight})
+        return super().score(X, _as_labels(y), sample_weight)
+
+    def _offers_probabilities(self) -> bool:
+        if hasattr(self, "_has_probabilities"):
+            offers = self._has_probabilities
+        else:  # before a fit, the number of classes is not known
+            loss, offers = as_loss(self.loss or losses.log_loss), True
+            for shape in (3, 3), (2, 1):
+                with contextlib.suppress(Exception):  # fit says what is wrong with a loss
+                    offers = _gives_probabilities(loss, *shape)
+        if not offers:
+            raise AttributeError(
+                "this loss implies no probabilities: it couples rows or, like hinge loss, has no curvature. "
+                "Use decision_function, or wrap the classifier in sklearn.calibration.CalibratedClassifierCV"
+            )
+        return True
 
     def predict(self, X: Any) -> np.ndarray:
         decision = self.decision_function(X)
         return self.classes_[decision.argmax(1) if decision.ndim > 1 else (decision > 0).astype(int)]
 
+    @available_if(_offers_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`, through the loss's link or else as its gradients imply."""
         X = self._table(X)
-        if self._link_gives_probabilities():
+        if _link_gives_probabilities(self.loss_):
             p = np.asarray(self.forest_.predict_response(X))
             return p if p.ndim > 1 else np.stack([1 - p, p], axis=1)
-        if not self._implies_probabilities():
-            raise ValueError(
-                "this loss implies no probabilities: it couples rows or, like hinge loss, has no curvature. "
-                "Use decision_function, or wrap the classifier in sklearn.calibration.CalibratedClassifierCV"
-            )
         return probabilities.implied_probabilities(self.loss_, self._scores(X), len(self.classes_))
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -73,9 +108,9 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         For a loss that implies no probabilities, minus each class's loss stands in for its log-probability.
         """
         X = self._table(X)
-        if self._link_gives_probabilities() or self.loss_.couples_rows:
+        if _link_gives_probabilities(self.loss_) or self.loss_.couples_rows:
             decision = self._scores(X)
-        elif self._implies_probabilities():
+        elif self._has_probabilities:
             decision = np.log(self.predict_proba(X).clip(np.finfo(float).tiny))
         else:
             decision = -probabilities.class_losses(self.loss_, self._scores(X), len(self.classes_))
@@ -84,17 +119,21 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
     def _scores(self, X: Any) -> np.ndarray:
         return np.asarray(self.forest_.predict(X))
 
-    def _link_gives_probabilities(self) -> bool:
-        is_focal = getattr(self.loss_.function, "function", None) is _FOCAL
-        return self.loss_.link in ("logit", "softmax") and not is_focal
 
-    def _implies_probabilities(self) -> bool:
-        shape = len(self.classes_), self.forest_.outputs
-        return not (self.loss_.couples_rows or probabilities.is_piecewise_linear(self.loss_, *shape))
+def _link_gives_probabilities(loss: Loss) -> bool:
+    return loss.link in ("logit", "softmax") and getattr(loss.function, "function", None) is not _FOCAL
+
+
+def _gives_probabilities(loss: Loss, classes: int, outputs: int) -> bool:
+    if _link_gives_probabilities(loss):
+        return True
+    return not (loss.couples_rows or probabilities.is_piecewise_linear(loss, classes, outputs))
 
 
 def _as_labels(y: Any) -> np.ndarray:
-    series = nw.from_native(y, series_only=True, pass_through=True)
+    for row in np.flatnonzero(np.ma.getmask(y) if np.ma.isMaskedArray(y) else [])[:1]:
+        raise ValueError(f"y is missing at row {row}, which is masked; drop such rows")
+    series = as_series(y)
     if isinstance(series, nw.Series):
         for row in series.is_null().arg_true().head(1):
             raise ValueError(f"y is missing at row {row}; drop such rows")

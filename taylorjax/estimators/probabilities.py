@@ -4,6 +4,7 @@ Boosting drives F to where the expected gradient vanishes: sum over k of p_k · 
 gives sigmoid(F) for log loss, sigmoid(2F) for exponential loss, and undoes the distortion of focal loss.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array
 
 from taylorjax.boosting.train.criterion import trace_loss
 from taylorjax.losses.loss import Loss
-from taylorjax.program.derivatives import off_zero
+from taylorjax.program.derivatives import off_zero, value_and_grad
 from taylorjax.program.freezing import Frozen
 
 BLOCK_CELLS = 1 << 20
@@ -57,7 +58,10 @@ def _traced(loss: Loss, F: np.ndarray, classes: int) -> tuple[Frozen, Any]:
 
 @jax.jit
 def _by_class(loss: Frozen, labels: Array, F: Array) -> tuple[Array, Array]:
-    return jax.vmap(jax.vmap(jax.value_and_grad(loss, 1), (0, None)), (None, 0))(labels, off_zero(F))
+    def of_row(label: Array, F: Array) -> tuple[Array, Array]:
+        return value_and_grad(loss, functools.partial(loss, label), F)
+
+    return jax.vmap(jax.vmap(of_row, (0, None)), (None, 0))(labels, off_zero(F))
 
 
 def _balance(g: np.ndarray) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Boosting as a scikit-learn regressor."""
 
+import functools
 from typing import Any, Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
@@ -11,7 +13,8 @@ from taylorjax import losses
 from taylorjax.boosting.data.targets import read_target, read_weights
 from taylorjax.boosting.train.criterion import trace_loss
 from taylorjax.estimators.base import BoostingEstimator
-from taylorjax.inputs.tables import named_columns
+from taylorjax.inputs.tables.row_order import check_same_order
+from taylorjax.inputs.tables.table import named_columns
 from taylorjax.losses.loss import Loss, as_loss
 from taylorjax.losses.observations import width
 
@@ -25,10 +28,25 @@ class BoostingRegressor(RegressorMixin, BoostingEstimator):
         forest_: the `Forest`, to save, export or explain.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: ArrayLike | None = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: ArrayLike | None = None,
+    ) -> Self:
+        """Validation rows, if given, choose the number of rounds and are never trained on."""
         self._require_y(y)
         loss = losses.squared_error if self.loss is None else as_loss(self.loss)
-        self._boost(loss, X, _as_target(loss, y), sample_weight, lambda held: _as_target(loss, held))
+        self._boost(
+            loss,
+            (X, y, sample_weight),
+            (X_val, y_val, sample_weight_val),
+            functools.partial(_as_target, loss),
+        )
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -39,8 +57,9 @@ class BoostingRegressor(RegressorMixin, BoostingEstimator):
         )
         return response[:, 0] if self.loss_ in (losses.normal, losses.negative_binomial) else response
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
         """R² where y is shaped like the predictions; otherwise, as with exposure, minus the mean loss."""
+        check_same_order({"X": X, "y": y, "sample_weight": sample_weight})
         predicted = self.predict(X)
         y = read_target(_as_target(self.loss_, y), len(predicted))
         plain = next(iter(y.values())) if isinstance(y, dict) and len(y) == 1 else y

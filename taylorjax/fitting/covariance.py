@@ -2,8 +2,9 @@
 
 import enum
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from taylorjax.optimize.linalg.dense import diagonal, restrict
@@ -33,6 +34,22 @@ class Caveat(enum.IntEnum):
 
 def estimate_covariance(problem: Problem, theta: Array, converged: Array) -> tuple[Array, Array, Array]:
     """H⁻¹, or s²(JᵀJ)⁻¹ for least squares; a `Caveat`; and the degrees of freedom of s² (else infinity)."""
+    if problem.function.program.modes.second == "forward":
+        return _estimate(problem, theta, converged)
+    # Its derivative would take a third one of the loss, and must not stand in the way of theta's.
+    covariance, *rest = _estimate(*lax.stop_gradient((problem, theta)), converged)
+    return covariance + _no_derivative(theta.sum()), rest[0], rest[1]
+
+
+@jax.custom_jvp
+def _no_derivative(value: Array) -> Array:
+    return jnp.zeros_like(value)
+
+
+_no_derivative.defjvps(lambda tangent, *_: jnp.nan * tangent)
+
+
+def _estimate(problem: Problem, theta: Array, converged: Array) -> tuple[Array, Array, Array]:
     free, at_bound = jnp.ones(theta.shape, bool), jnp.zeros(theta.shape, bool)
     if problem.lower is not None and problem.upper is not None:
         free = (theta > problem.lower) & (theta < problem.upper)

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
+from taylorjax.fitting import bad_start
 from taylorjax.fitting.result import Result
 from taylorjax.fitting.running import run
 from taylorjax.fitting.trace import MAX_TRACE_ENTRIES
 from taylorjax.inputs.arguments import freeze_with_args, one_number, one_vector
 from taylorjax.inputs.bounds import in_order_of, read_box
-from taylorjax.inputs.options import check_count, check_traceable
+from taylorjax.inputs.options import check_count, check_flag, check_traceable
 from taylorjax.inputs.theta import read_theta
 from taylorjax.optimize.driver import Task
 from taylorjax.optimize.methods.first_order import GradientDescent, Optax
@@ -21,7 +22,9 @@ from taylorjax.optimize.methods.lbfgs import LBFGS
 from taylorjax.optimize.methods.newton import Newton
 from taylorjax.optimize.methods.newton_cg import NewtonCG
 from taylorjax.optimize.problem import MAX_DENSE, Problem
+from taylorjax.optimize.verdict.status import Status
 from taylorjax.optimize.verdict.stopping import default_tolerance
+from taylorjax.program.derivatives import differentiable
 from taylorjax.program.tracing import is_traced
 
 Method = GradientDescent | Newton | NewtonCG | LBFGS | Optax
@@ -31,7 +34,7 @@ _NEWTON = Newton()
 def minimize(
     loss: Callable,
     theta0: Any,
-    args: Any = (),
+    args: object = (),
     method: Method = _NEWTON,
     lower: Any = None,
     upper: Any = None,
@@ -71,7 +74,7 @@ def minimize(
 def least_squares(
     residuals: Callable,
     theta0: Any,
-    args: Any = (),
+    args: object = (),
     method: Method = _NEWTON,
     lower: Any = None,
     upper: Any = None,
@@ -91,15 +94,16 @@ def least_squares(
 
 
 def _fit(
-    tidy: Callable[[Any], Array],
+    tidy: Callable,
     fn: Callable,
     theta0: Any,
-    args: Any,
+    args: object,
     method: Method,
     box: tuple,
     options: tuple,
 ) -> Result:
-    tol, max_steps, trace, covariance = options
+    tol, max_steps = options[:2]
+    trace, covariance = map(check_flag, ("trace", "covariance"), options[2:])
     if not callable(fn):
         raise TypeError(f"The first argument must be a function of theta, not {type(fn).__name__}.")
     if not isinstance(method, Method):
@@ -124,13 +128,22 @@ def _fit(
             f"{MAX_TRACE_ENTRIES:,} entries. Lower max_steps."
         )
 
-    function = freeze_with_args(fn, layout, args, tidy)
+    inside = (
+        theta if lower is None else (jnp if is_traced(theta, lower, upper) else np).clip(theta, lower, upper)
+    )
+    function, data, in_range = freeze_with_args(fn, layout, args, tidy, inside)
+    function = differentiable(function)
     eps = max(float(np.finfo(dtype).eps) for dtype in (*layout.dtypes, function.output.dtype))
     problem = Problem(function, lower, upper, eps)
     tol = default_tolerance(eps) if tol is None else tol
     tol, tol_valid = check_traceable("tol", tol, layout.dtype, at_least=0, at_most=0.1)
     stepper, method_valid = method.prepare(problem, layout)
-    task = Task(problem, stepper, theta, tol, max_steps, box_valid & tol_valid & method_valid)
+    task = Task(problem, stepper, theta, tol, max_steps, box_valid & tol_valid & method_valid & in_range)
     # The loss is traced by now, under the user's own settings.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return run(task, layout, rows, bool(covariance))
+        result = run(task, layout, rows, covariance)
+        if result.status is not Status.BAD_START:
+            return result
+        if (nearby := bad_start.beside(problem, inside)) is not None:
+            return run(task._replace(theta0=jnp.asarray(nearby)), layout, rows, covariance)
+        return result._because(bad_start.cause(problem, inside, layout, fn, data))

@@ -7,12 +7,15 @@ import jax
 import numpy as np
 from jax import Array
 
+from taylorjax.fitting import bad_start
 from taylorjax.fitting.covariance import Caveat
 from taylorjax.fitting.trace import Trace, align
 from taylorjax.inputs.options import check_number
 from taylorjax.inputs.theta import Layout
 from taylorjax.optimize.verdict.status import Status
 from taylorjax.program.tracing import is_traced
+
+_DIFFERENCES = " JAX has no second derivative here, so the Hessian is from differences of the exact gradient."
 
 
 class _Text(str):
@@ -35,6 +38,8 @@ class Result:
     covariance: Array | None  # rows and columns in the order of `names`
     standard_errors: Any
     degrees_of_freedom: Array | None  # of the residual variance; infinite for a likelihood
+    # If not, it is from differences of the exact gradient.
+    exact_hessian: bool = dataclasses.field(metadata={"static": True})
     _caveat: Array | None
     _layout: Layout = dataclasses.field(metadata={"static": True})
 
@@ -55,7 +60,23 @@ class Result:
             raise TypeError("Inside jit or vmap use result.status; read result.message outside.")
         messages = np.array([f"{s.message} {c.message}".strip() for s in Status for c in Caveat], object)
         caveat = Caveat.NONE if self._caveat is None else np.asarray(self._caveat)
-        return messages[np.asarray(self.status) * len(Caveat) + caveat]
+        status = np.asarray(self.status)
+        texts = np.array(messages[status * len(Caveat) + caveat], object)
+        for lane in map(tuple, np.argwhere(status == Status.BAD_START)):
+            texts[lane] = self._bad_start(lane)
+        texts += "" if self.exact_hessian else _DIFFERENCES
+        return texts[()]
+
+    def _because(self, cause: str) -> "Result":
+        """With a fuller `message` for a bad start. It is no field, so that unlike results still stack."""
+        object.__setattr__(self, "_cause", cause)
+        return self
+
+    def _bad_start(self, lane: tuple[int, ...]) -> str:
+        gradient = self._layout.flatten(jax.tree.map(lambda leaf: np.asarray(leaf)[lane], self.gradient))
+        return vars(self).get("_cause") or bad_start.describe(
+            np.asarray(self.loss)[lane], gradient, self._layout
+        )
 
     def summary(self, level: float = 0.95) -> str:
         """A table of the estimates, with standard errors and intervals if the run had `covariance=True`."""

@@ -17,6 +17,7 @@ from taylorjax.optimize import driver
 from taylorjax.optimize.driver import Outcome, Task
 from taylorjax.optimize.implicit import differentiable_solve
 from taylorjax.optimize.verdict.status import RUNNING, Status
+from taylorjax.program.freshness import tracing_in
 from taylorjax.program.tracing import is_transformed
 from taylorjax.progress import Pacer
 
@@ -34,6 +35,14 @@ class _Solver(NamedTuple):
 
 
 def run(task: Task, layout: Layout, rows: int, covariance: bool) -> Result:
+    # Labels need no solver of their own. Nor does a call from inside a function that is being traced afresh.
+    with tracing_in(None):
+        result = _run(task, dataclasses.replace(layout, labels=()), rows, covariance)
+    trace = None if result.trace is None else dataclasses.replace(result.trace, _layout=layout)
+    return dataclasses.replace(result, trace=trace, _layout=layout)
+
+
+def _run(task: Task, layout: Layout, rows: int, covariance: bool) -> Result:
     leaves, structure = jax.tree.flatten(task)
     solver = _solver(structure, tuple(map(jax.typeof, leaves)), layout, rows, covariance)
     if is_transformed(leaves):
@@ -67,7 +76,10 @@ def _solver(structure: Any, types: Any, layout: Layout, rows: int, covariance: b
         theta, gradient = layout.unflatten(outcome.theta), layout.unflatten(outcome.gradient)
         trace = None if outcome.trace is None else shaped_like_theta(outcome.trace, layout)
         loss, steps, status = outcome.loss, outcome.steps, outcome.status
-        return Result(theta, loss, gradient, steps, status, trace, matrix, errors, freedom, caveat, layout)
+        exact = task.problem.function.program.modes.second != "differences"
+        return Result(
+            theta, loss, gradient, steps, status, trace, matrix, errors, freedom, exact, caveat, layout
+        )
 
     return _Solver(
         blank=jax.jit(lambda task: driver.begin(task, rows)),

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from taylorjax.extras import require
-from taylorjax.inputs.theta import Layout, read_theta
+from taylorjax.inputs.theta import Layout
 from taylorjax.optimize.recording import Recording
 from taylorjax.program.tracing import is_traced
 
@@ -32,6 +32,7 @@ class Trace:
     epsilon: Any
     loss: Array
     delta: Array  # the fall in the loss
+    _layout: Layout = dataclasses.field(metadata={"static": True})
 
     def __len__(self) -> int:
         return self.loss.shape[-1]
@@ -40,10 +41,10 @@ class Trace:
         """The table of a single run, with one column for each entry of theta."""
         if self.loss.ndim != 1:
             raise ValueError("This trace holds many runs. Pick one: jax.tree.map(lambda x: x[i], trace).")
-        names = read_theta(jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:]), self.theta))[0].names()
+        names = self._layout.names()
         rows = max(int(np.sum(~np.isnan(self.loss))), 1)
         table = {"iter": np.arange(rows)}
-        for field in dataclasses.fields(self):
+        for field in dataclasses.fields(self)[:-1]:
             leaves = jax.tree.leaves(getattr(self, field.name))
             if not leaves or (field.name == "hessian" and len(names) > 1):
                 continue
@@ -89,4 +90,4 @@ def shaped_like_theta(rows: Recording, layout: Layout) -> Trace:
     shaped = {name: layout.unflatten(rows[name]) for name in ("theta", "gradient", "epsilon")}
     if rows["hessian"] is not None and layout.is_scalar:
         shaped["hessian"] = rows["hessian"][:, 0, 0]
-    return Trace(**rows | shaped)
+    return Trace(**rows | shaped, _layout=layout)

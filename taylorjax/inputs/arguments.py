@@ -1,51 +1,152 @@
 """The user's function with its `args`, as a function of flat theta, and checks of what it returns."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import functools
+import inspect
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from taylorjax.inputs.arrays import as_array, is_number_list, padded
+from taylorjax.inputs.arrays import as_data, as_floats, is_number_list, is_series, on_default_device
+from taylorjax.inputs.frames import Frame, is_frame
+from taylorjax.inputs.tables.row_order import check_same_order
 from taylorjax.inputs.theta import Layout
+from taylorjax.inputs.whole_numbers import Convert, exact_floats, preferring_floats
+from taylorjax.program import indexing
 from taylorjax.program.contents import broadcasts_to_square
-from taylorjax.program.freezing import Frozen, freeze
-from taylorjax.program.tracing import is_traced
+from taylorjax.program.freezing import Frozen, freeze, remembered
+from taylorjax.program.freshness import new_state, tracing_in
+from taylorjax.program.tracing import is_traced, is_tracer
 
 
-def freeze_with_args(fn: Callable, layout: Layout, args: Any, tidy: Callable) -> Frozen:
-    """theta ↦ tidy(fn(theta, *args)) on flat theta. A frame in `args` is a matrix, or else named columns."""
+class Traced(NamedTuple):
+    function: Frozen  # of flat theta
+    data: dict[str, Array]  # the numbers in `args` that it was given, by name
+    in_range: ArrayLike  # false if an index is past the end, which under a transformation cannot raise
+
+
+def freeze_with_args(fn: Callable, layout: Layout, args: object, tidy: Callable, theta: ArrayLike) -> Traced:
+    """theta ↦ tidy(fn(theta, *args)), checked at one flat theta."""
     args = args if isinstance(args, tuple) else (args,)
-    leaves, structure = jax.tree.flatten(args, is_leaf=is_number_list)
-    data = list(map(_read_data, leaves))
-    sizes = [item.size for item in data if isinstance(item, Array) and item.ndim]
-    if sizes and not any(sizes):
-        raise ValueError("The data in args is empty.")
+    paths, structure = jax.tree.flatten_with_path(args, is_leaf=is_number_list)
+    given = dict(zip(_names(fn, [path for path, _ in paths]), [leaf for _, leaf in paths], strict=True))
+    check_same_order(given)
+    for name, series in given.items():
+        if is_series(series):
+            _check_labels(name, series.index, layout)
 
-    def attempt(data: list[Any]) -> Frozen:
+    others: dict[str, object] = {}  # arrays of text or dates, which the function may use in plain Python
+
+    def attempt(convert: Convert) -> tuple[Frozen, dict[str, Array]]:
+        data: dict[str, Array] = {}
+
+        def read(name: str, value: Any) -> Array | None:
+            if (array := as_data(value)) is None:
+                others.update({name: value} if hasattr(value, "__array__") else {})
+                return None
+            if is_frame(value):
+                _check_labels(name, value.columns, layout)
+            if (
+                jnp.issubdtype(array.dtype, jnp.integer)
+                and (floats := exact_floats(array, layout.dtype)) is not None
+            ):
+                array = convert(name, floats, functools.partial(lambda x: x, array))
+            data[name] = on_default_device(array)
+            return data[name]
+
+        def passed(name: str, value: object) -> object:
+            if is_frame(value):
+                return Frame(value, name, read)
+            return value if (array := read(name, value)) is None else array
+
+        leaves = list(itertools.starmap(passed, given.items()))
+        sizes = [math.prod(x.shape) for x in leaves if isinstance(x, Array | Frame) and x.shape]
+        if sizes and not any(sizes):
+            raise ValueError("The data in args is empty.")
+
         def flat(theta: Array) -> Array:
-            return tidy(fn(layout.unflatten(theta), *jax.tree.unflatten(structure, data)))
+            return tidy(fn(layout.unflatten(theta), *jax.tree.unflatten(structure, leaves)))
 
-        flat.__name__ = getattr(fn, "__name__", "the function").replace("<lambda>", "the function")
-        return freeze(flat, layout.example)
+        function = freeze(flat, layout.example, source=fn, data=list(given.values()))
+        _check_broadcasting(flat, function, data)
+        return function, data
 
     try:
-        frozen = attempt(data)
-    except (TypeError, AttributeError, IndexError):
-        if not any(map(_is_frame, leaves)):
-            raise
-        pairs = zip(leaves, data, strict=True)
-        return attempt([_Columns(leaf) if _is_frame(leaf) else item for leaf, item in pairs])
-    for leaf in leaves:
-        if _is_frame(leaf) and leaf.shape[1] == 1 < len(leaf) and broadcasts_to_square(frozen, len(leaf)):
+        function, data = preferring_floats(attempt)
+    except (TypeError, ValueError) as error:
+        for name, value in others.items():
+            try:
+                as_floats(value, name)
+            except ValueError as stray:
+                raise stray from error
+            except TypeError as note:
+                error.add_note(str(note))
+        raise
+    if not indexing.may_overrun(function):
+        return Traced(function, data, True)
+    with jax.ensure_compile_time_eval() if not is_traced(function, theta) else contextlib.nullcontext():
+        overruns = _overruns(*jax.tree.map(_stopped, (function, theta)))
+    if not is_tracer(overruns) and overruns:
+        raise IndexError(indexing.ADVICE)
+    return Traced(function, data, ~overruns if is_tracer(overruns) else True)
+
+
+def _overruns(function: Frozen, theta: Array) -> Array:
+    return remembered("check of indices", function, lambda: jax.jit(lambda f, x: indexing.overruns(f, x)))(
+        function, theta
+    )
+
+
+def _stopped(value: Array) -> Array:
+    return lax.stop_gradient(value) if is_tracer(value) else value
+
+
+def _names(fn: Callable, paths: list[tuple]) -> list[str]:
+    """What the function calls each leaf of `args`."""
+    code = getattr(fn, "__code__", None)
+    own = code.co_varnames[1 + inspect.ismethod(fn) : code.co_argcount] if code else ()
+    stems = [own[path[0].idx] if path[0].idx < len(own) else f"args[{path[0].idx}]" for path in paths]
+    return [stem + jax.tree_util.keystr(path[1:]) for stem, path in zip(stems, paths, strict=True)]
+
+
+def _check_labels(name: str, own: Sequence, layout: Layout) -> None:
+    """pandas would match a frame's columns, or a series, to theta's labels. An array matches them by position."""
+    for labels in layout.labels:
+        if labels and len(labels) == len(own) and set(labels) == set(own) and list(labels) != list(own):
+            raise ValueError(f"{name} has theta0's labels in another order. Pass {name}[theta0.index].")
+
+
+def _check_broadcasting(flat: Callable, function: Frozen, data: dict[str, Array]) -> None:
+    columns = {name: array for name, array in data.items() if array.shape[1:] == (1,) and len(array) > 1}
+    places = tuple(
+        i for i, x in enumerate(function.constants) if any(x is column for column in columns.values())
+    )
+    if not places or not remembered(
+        ("square", places), function, lambda: broadcasts_to_square(function, places)
+    ):
+        return
+    # A row that is written as v[None, :] is meant. JAX can tell of the others, whose rank it has to raise.
+    with (
+        warnings.catch_warnings(record=True) as told,
+        jax.numpy_rank_promotion("warn"),
+        tracing_in(new_state()),
+    ):
+        warnings.simplefilter("always")
+        jax.eval_shape(lambda theta: flat(theta), *function.arguments)
+    for name, (rows, _) in ((name, column.shape) for name, column in columns.items()):
+        if any(f"({rows}, 1)" in str(each.message) and f"({rows},)" in str(each.message) for each in told):
             raise ValueError(
-                f"A frame of one column in args met a vector and broadcast to {len(leaf)} × {len(leaf)}. Pass the "
-                "column as a series, or as an array if that is meant."
+                f"{name} has the shape ({rows}, 1), so it met a vector and broadcast to {rows} × {rows}. Pass it as "
+                "a vector or a series. If a matrix is meant, write the vector as v[None, :]."
             )
-    return frozen
 
 
 def one_number(value: object) -> Array:
@@ -59,7 +160,9 @@ def one_number(value: object) -> Array:
 
 
 def one_vector(value: object) -> Array:
-    parts = [_real("residuals", leaf).ravel() for leaf in jax.tree.leaves(value)]
+    """Residuals in any pytree. A complex one counts as its real and its imaginary part."""
+    split = [(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in jax.tree.leaves(value)]
+    parts = [_real("residuals", leaf).ravel() for leaf in jax.tree.leaves(split)]
     if sum(part.size for part in parts) == 0:
         raise ValueError("residuals returned nothing to fit. Is the data empty?")
     return jnp.concatenate(parts)
@@ -72,53 +175,3 @@ def _real(name: str, value: object) -> Array:
     if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 4:
         raise TypeError(f"{name} must return float32 or float64 values, but it returned {array.dtype}.")
     return jnp.asarray(array, array.dtype)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Columns:
-    """A data frame whose columns, by key or by attribute, are JAX arrays."""
-
-    _frame: Any
-
-    def __getitem__(self, key: Any) -> Any:
-        return _read_data(self._frame[key])
-
-    def __getattr__(self, name: str) -> Any:
-        return _read_data(getattr(self._frame, name))
-
-    def __len__(self) -> int:
-        return len(self._frame)
-
-
-def _is_frame(value: object) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "__array__")
-
-
-def _sharded_automatically(array: Array) -> Array:
-    """The same shards on a mesh of automatic axes: outside `jax.set_mesh`, explicit ones defeat `jax.grad`."""
-    if is_traced(array) or not jax.sharding.get_abstract_mesh().empty:
-        return array
-    sharding = array.sharding
-    if not (isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes):
-        return array
-    mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(array, jax.NamedSharding(mesh, sharding.spec))
-
-
-def _read_data(value: Any) -> Any:
-    """Array-like data as a JAX array, anything else as it is."""
-    if isinstance(value, Array):
-        return _sharded_automatically(value)
-    if not (is_number_list(value) or hasattr(value, "__array__")):
-        return value
-    array = as_array(value)
-    if isinstance(array, Array):
-        return array
-    if array.dtype.kind in "iu":  # narrow and unsigned integers wrap around in y * y or -y
-        fits = jax.config.jax_enable_x64 or np.all(array.astype(np.int32) == array)  # type: ignore[attr-defined]
-        array = array.astype(int if fits else float, copy=False)
-    if array.dtype.kind not in "bifc":
-        return value
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(padded([array], len(array)) if array.nbytes > 2**22 else array)

@@ -1,10 +1,12 @@
 """Arrays from whatever holds the user's numbers."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from taylorjax.program.tracing import is_traced
 
 ALIGNMENT = 64  # bytes; JAX's CPU device adopts memory that starts at a multiple of this without a copy
+_LARGE_BYTES = 2**22  # from this size, a copy of our own into such memory is several times faster than JAX's
 
 
 def is_number_list(value: object) -> bool:
@@ -32,10 +35,9 @@ def as_array(value: Any) -> Any:
     if np.ma.isMaskedArray(value):
         return np.ma.filled(value.astype(float), np.nan)
     array = np.asarray(value)
-    if array.dtype == object and hasattr(value, "isna"):
-        array = np.where(value.isna(), np.nan, array)
-    if array.dtype == object and all(isinstance(item, numbers.Number | None) for item in array.flat):
-        return array.astype(float)
+    if array.dtype == object:
+        with contextlib.suppress(TypeError, ValueError):  # it need not be numbers
+            return as_floats(value, "it")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
@@ -50,3 +52,59 @@ def padded(arrays: Sequence[np.ndarray], rows: int, fill: ArrayLike = 0) -> np.n
     np.concatenate(arrays, out=out[:end])
     out[end:] = fill
     return out
+
+
+def as_floats(value: Any, name: str) -> np.ndarray:
+    """Cells of any type as floats, read as a table's are. The error names the column and the cell that is no number."""
+    # A script that passes plain arrays need not import these.
+    from taylorjax.inputs.tables import columns, table, text
+
+    named = table.named_columns(value)
+    sources = (
+        {f"{name}[{key!r}]": x for key, x in named.items()} if named else {name: np.asanyarray(value).ravel()}
+    )
+    read = {title: text.as_meant(columns.read_column(x, title), title) for title, x in sources.items()}
+    for title, column in read.items():
+        if column.kind not in ("number", "empty"):
+            held = f"labels such as {column.labels[0]!r}" if column.labels else f"{column.kind}s"
+            raise TypeError(f"{title} holds {held}, not numbers")
+    return np.stack([column.values for column in read.values()], axis=-1, dtype=float).reshape(
+        np.shape(value)
+    )
+
+
+def as_data(value: object) -> Any:
+    """Numbers in any container as an array, and anything else as None."""
+    if isinstance(value, Array):
+        return _sharded_automatically(value)
+    if not (is_number_list(value) or hasattr(value, "__array__")):
+        return None
+    array = as_array(value)
+    return array if isinstance(array, Array) or array.dtype.kind in "biufc" else None
+
+
+def on_default_device(array: Array | np.ndarray) -> Array:
+    """A JAX array with known values, also inside a trace."""
+    if isinstance(array, Array):
+        return array
+    if array.dtype.kind in "iu":  # narrow and unsigned integers wrap around in y * y or -y
+        fits = np.all(array.astype(jax.dtypes.canonicalize_dtype(int)) == array)
+        array = array.astype(int if fits else float, copy=False)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(padded([array], len(array)) if array.nbytes > _LARGE_BYTES else array)
+
+
+def _sharded_automatically(array: Array) -> Array:
+    """The same shards on a mesh of automatic axes: outside `jax.set_mesh`, explicit ones defeat `jax.grad`."""
+    if is_traced(array) or not jax.sharding.get_abstract_mesh().empty:
+        return array
+    sharding = array.sharding
+    if not (isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes):
+        return array
+    mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array, jax.NamedSharding(mesh, sharding.spec))
+
+
+def is_series(value: object) -> bool:
+    return hasattr(value, "reindex") and getattr(value, "ndim", None) == 1

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from taylorjax.inputs.arrays import as_array
+from taylorjax.inputs.arrays import as_array, is_series
 from taylorjax.inputs.theta import Layout, read_theta
 from taylorjax.program.tracing import is_traced
 
@@ -45,12 +45,16 @@ def read_finite_box(lower: Any, upper: Any) -> tuple[Layout, np.ndarray, np.ndar
 
 
 def in_order_of(theta0: Any, option: Any) -> Any:
-    """A labelled series of bounds or flags, in the order of a labelled theta0."""
-    if not all(hasattr(series, "reindex") and series.ndim == 1 for series in (theta0, option)):
+    """Bounds or flags with their labels matched to those of each series in theta0. A dict may leave labels out."""
+    if isinstance(theta0, Mapping) and isinstance(option, Mapping):
+        return {key: in_order_of(theta0.get(key), part) for key, part in option.items()}
+    if isinstance(theta0, Mapping) and is_series(option):
+        return dict(option.items())
+    if not is_series(theta0) or not (is_series(option) or isinstance(option, Mapping)):
         return option
-    if set(option.index) != set(theta0.index):
-        raise ValueError(f"Bounds and fixed must have theta0's labels, but one has {list(option.index)}.")
-    return option.reindex(theta0.index)
+    if not set(option.keys()) <= set(theta0.index) or (is_series(option) and len(option) < len(theta0)):
+        raise ValueError(f"Bounds and fixed must have theta0's labels, but one has {list(option.keys())}.")
+    return [option.get(label) for label in theta0.index]
 
 
 def _holds_booleans(option: object) -> bool:

@@ -44,3 +44,9 @@ def check_traceable(name: str, value: Any, dtype: DTypeLike, **limits: float) ->
 def _in_range(value: Any, limits: dict[str, float]) -> Any:
     tests = (_IN_RANGE[word](value, limit) for word, limit in limits.items())
     return functools.reduce(operator.and_, tests, abs(value) < np.inf)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not (isinstance(value, int | np.bool_ | np.integer) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)

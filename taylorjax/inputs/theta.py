@@ -1,7 +1,9 @@
 """From what the user holds (pytrees, lists, frames) to one flat vector and back."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from taylorjax.inputs.arrays import as_array, is_number_list
+from taylorjax.inputs.arrays import as_array, is_number_list, is_series
 from taylorjax.program.tracing import is_traced
 
 
@@ -20,6 +22,7 @@ class Layout:
     structure: jax.tree_util.PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
+    labels: tuple[tuple[Hashable, ...], ...] = ()  # for each leaf, its index if it was a series with names
 
     @property
     def size(self) -> int:
@@ -58,8 +61,11 @@ class Layout:
         """A name for each entry of the flat vector, such as `beta[2]`."""
         paths = jax.tree.leaves_with_path(self.structure.unflatten(range(len(self.shapes))))
         names = []
-        for (path, _), shape in zip(paths, self.shapes, strict=True):
+        for (path, _), shape, labels in itertools.zip_longest(paths, self.shapes, self.labels):
             stem = jax.tree_util.keystr(path, simple=True, separator=".")
+            if labels:
+                names += [f"{stem}[{label}]" if stem else str(label) for label in labels]
+                continue
             if not stem or stem[0].isdigit():
                 stem = "theta" + jax.tree_util.keystr(path)
             names += [stem + (str(list(index)) if index else "") for index in np.ndindex(shape)]
@@ -76,7 +82,9 @@ def read_theta(theta0: Any) -> tuple[Layout, Any]:
         if array.dtype.kind not in "biuf":
             raise TypeError(f"theta0 must hold real numbers, but it holds {leaf!r}.")
         dtypes.append(jax.dtypes.canonicalize_dtype(np.float32 if array.dtype == np.float32 else np.float64))
-    layout = Layout(structure, tuple(array.shape for array in arrays), tuple(dtypes))
+    layout = Layout(
+        structure, tuple(array.shape for array in arrays), tuple(dtypes), tuple(map(_labels, leaves))
+    )
     if layout.size == 0:
         raise ValueError("theta0 is empty: there is nothing to minimise over.")
     flat = layout.flatten(arrays)
@@ -84,3 +92,8 @@ def read_theta(theta0: Any) -> tuple[Layout, Any]:
         first = np.flatnonzero(~np.isfinite(flat))[0]
         raise ValueError(f"theta0 must be finite, but {layout.names()[first]} is {flat[first]}.")
     return layout, flat
+
+
+def _labels(leaf: Any) -> tuple[Hashable, ...]:
+    labels = tuple(leaf.index) if is_series(leaf) else ()
+    return () if labels == tuple(range(len(labels))) else labels

@@ -11,11 +11,11 @@ from jax.scipy.linalg import cho_solve
 
 from taylorjax.optimize.driver import Outcome, Task
 from taylorjax.optimize.lanes import solve_in_chunks
-from taylorjax.optimize.linalg.dense import diagonal, restrict
+from taylorjax.optimize.linalg.dense import diagonal, dot, restrict
 from taylorjax.optimize.linalg.krylov import Product, conjugate_gradients, equilibrate
 from taylorjax.optimize.problem import Point, Problem, only
 from taylorjax.optimize.verdict.status import Status
-from taylorjax.program.derivatives import push
+from taylorjax.program.derivatives import push_gradient
 
 _MAX_SOLVED_DENSELY = 1000
 
@@ -47,11 +47,11 @@ def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[
         carried = jnp.where(free, 0, jnp.where(on_lower, low, high))
 
     inputs = {i: constants[i] for i in moving}, theta
-    _, direct = push(problem.function, expand, inputs, (moving, carried))
+    direct = push_gradient(problem.function, expand, inputs, (moving, carried))
     response = _solve_hessian(problem, theta, free, -only(free, direct.gradient))
     gradient = jnp.zeros_like(theta)
     if free is not None:
-        gradient = jnp.where(free, 0, direct.gradient + problem.hessian_product(theta, None)(response))
+        gradient = jnp.where(free, 0, direct.gradient + _linear_product(problem, theta, None)(response))
 
     # An unconverged run solves no equation, so it has no derivative; nor has the path that a run took.
     known = jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan).astype(theta.dtype)
@@ -71,6 +71,13 @@ def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, jax.custom_derivatives.SymbolicZero) or tangent.dtype == jax.dtypes.float0
 
 
+def _linear_product(problem: Problem, theta: Array, free: Array | None) -> Product:
+    """v ↦ Hv in a form that can be transposed, which a loop or a difference cannot."""
+    if problem.function.program.modes.are_usual:
+        return problem.hessian_product(theta, free)
+    return functools.partial(dot, restrict(problem.expand_twice(theta).hessian, free))
+
+
 def _solve_hessian(problem: Problem, theta: Array, free: Array | None, target: Array) -> Array:
     """H⁻¹ target among the free parameters, or NaN if the minimum is not isolated."""
     constant, at = lax.stop_gradient((problem, theta))
@@ -88,4 +95,4 @@ def _solve_hessian(problem: Problem, theta: Array, free: Array | None, target: A
         return jnp.where(k.solved, k.solution / scale, jnp.nan)
 
     solve = densely if theta.size <= _MAX_SOLVED_DENSELY else by_products
-    return lax.custom_linear_solve(problem.hessian_product(theta, free), target, solve, symmetric=True)
+    return lax.custom_linear_solve(_linear_product(problem, theta, free), target, solve, symmetric=True)

@@ -6,18 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from taylorjax.optimize.linalg.dense import SMALL
-from taylorjax.program.derivatives import hessian_product, push
+from taylorjax.program import derivatives
+from taylorjax.program.contents import uses
 from taylorjax.program.freezing import Frozen
 
 # The most parameters for which a dense Hessian is formed.
 MAX_DENSE = 5000
 # From this size a Hessian costs so many gradients that it is worth updating instead of recomputing.
 REUSE_FROM = 24
-# Hessian columns are computed this many at a time, which bounds the memory that the loss's arrays take.
-COLUMNS_AT_ONCE = 128
 
 
 class Point(NamedTuple):
@@ -43,6 +41,11 @@ class Problem:
     def least_squares(self) -> bool:
         return self.function.output.ndim == 1
 
+    @property
+    def is_iterative(self) -> bool:
+        """Whether the loss runs a solver of its own, whose values and gradient agree only to its tolerance."""
+        return uses(self.function, "while", "call_hi_primitive")
+
     def approximates_hessian(self, theta: Array) -> bool:
         """Whether Newton's method may step with a cheaper matrix than the true Hessian."""
         return self.least_squares or theta.size >= REUSE_FROM
@@ -53,48 +56,35 @@ class Problem:
 
     def expand(self, theta: Array) -> Point:
         """The loss and its gradient."""
-        return Point(theta, *jax.value_and_grad(self.loss)(theta))
+        return Point(theta, *derivatives.value_and_grad(self.function, self.loss, theta))
 
     def expand_twice(self, theta: Array) -> Point:
         """The loss, its gradient and its Hessian."""
-        point, hessian = self._columns(self.expand, lambda change: change.gradient, theta)
-        return point._replace(hessian=hessian)
+        return Point(theta, *derivatives.hessian(self.function, self.loss, theta, (self.lower, self.upper)))
 
     def with_hessian(self, point: Point) -> Point:
         return point._replace(hessian=self.expand_twice(point.theta).hessian)
 
     def jacobian(self, theta: Array) -> tuple[Array, Array]:
         """The residuals, and their derivatives with one row for each parameter."""
-        return self._columns(self.function, lambda change: change, theta)
+        return derivatives.jacobian(self.function, theta)
 
     def expand_gauss_newton(self, theta: Array) -> Point:
         """The loss and its gradient, with JᵀJ for the Hessian."""
-        residuals, rows = self.jacobian(theta)
+        residuals, rows = derivatives.jacobian(self.function, theta, (self.lower, self.upper), exact=False)
         # Sums over explicitly sharded residuals have to say that every device wants the result.
         whole = jax.P() if any(jax.typeof(residuals).sharding.spec) else None
         g, h = (jnp.dot(rows, b, precision="highest", out_sharding=whole) for b in (residuals, rows.T))
+        if not self.function.program.modes.forward:  # the rows may be differences, but the gradient is exact
+            g = self.expand(theta).gradient
         return Point(theta, jnp.sum(residuals**2) / 2, g.astype(theta.dtype), h.astype(theta.dtype))
 
     def hessian_product(self, theta: Array, free: Array | None) -> Callable[[Array], Array]:
         """v ↦ Hv among the free parameters; on the others it is the identity."""
-        product = hessian_product(self.function, self.loss, theta)
+        product = derivatives.linearize(self.function, self.loss, theta, (self.lower, self.upper))[2]
         if free is None:
             return product
         return lambda vector: jnp.where(free, product(jnp.where(free, vector, 0)), vector)
-
-    def _columns(self, fn: Callable[[Array], Any], pick: Callable[[Any], Array], theta: Array) -> Any:
-        def column(direction: Array) -> tuple[Any, Array]:
-            value, change = push(self.function, fn, theta, direction)
-            return value, pick(change)
-
-        basis = jnp.eye(theta.size, dtype=theta.dtype)
-        if theta.size <= SMALL and jax.default_backend() != "cpu":
-            # A GPU is slow at batches of tiny matrix products, and quick at the sums that single columns become.
-            values, columns = zip(*map(column, basis), strict=True)
-            return values[0], jnp.stack(columns)
-        if theta.size <= COLUMNS_AT_ONCE:
-            return jax.vmap(column, out_axes=(None, 0))(basis)
-        return fn(theta), lax.map(lambda direction: column(direction)[1], basis, batch_size=COLUMNS_AT_ONCE)
 
     def clip(self, theta: Array) -> Array:
         return theta if self.lower is None else jnp.clip(theta, self.lower, self.upper)

@@ -1,11 +1,12 @@
 """What a frozen function contains: its operations, and the shapes of its arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from taylorjax.program.freezing import Frozen
+from taylorjax.program.walking import equations, inlined, shape
 
 # These yield no more than they are given, and are often given data that all the lanes share.
 _REARRANGING = {
@@ -16,7 +17,7 @@ _REARRANGING = {
 
 def uses(function: Frozen, *primitives: str) -> bool:
     """Whether a JAX primitive with one of these names occurs anywhere in the function."""
-    return any(eqn.primitive.name in primitives for eqn in _equations(function.program.jaxpr))
+    return any(eqn.primitive.name in primitives for eqn in equations(function.program.jaxpr))
 
 
 def widest(function: Frozen) -> int:
@@ -25,17 +26,22 @@ def widest(function: Frozen) -> int:
     return max([_widest(function.program.jaxpr), *(end.size for end in ends)])
 
 
-def broadcasts_to_square(function: Frozen, rows: int) -> bool:
-    """Whether a column of so many rows meets a row of as many."""
-    shapes = ({getattr(atom.aval, "shape", ()) for atom in eqn.invars} for eqn in function.program.jaxpr.eqns)
-    return any({(rows, 1), (1, rows)} <= operands for operands in shapes)
+def broadcasts_to_square(function: Frozen, columns: Sequence[int]) -> bool:
+    """Whether a column that comes from the constants in these places meets a row as long that does not.
 
-
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    In a kernel matrix, both come from the same data.
+    """
+    jaxpr = inlined(function.program.jaxpr).jaxpr
+    derived, lengths = (
+        {id(jaxpr.invars[place]) for place in columns},
+        {shape(jaxpr.invars[i])[0] for i in columns},
+    )
     for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
+        own, other = ({shape(x) for x in eqn.invars if (id(x) in derived) == side} for side in (True, False))
+        if eqn.primitive.name != "dot_general" and any((n, 1) in own and (1, n) in other for n in lengths):
+            return True
+        derived.update(map(id, eqn.outvars) if own else ())
+    return False
 
 
 def _widest(jaxpr: Jaxpr) -> int:

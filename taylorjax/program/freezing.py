@@ -5,9 +5,13 @@ the function is traced afresh each time, its numbers become pytree leaves, and w
 structure.
 """
 
+import collections
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Any
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +19,32 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
-from taylorjax.program.keys import jaxpr_key
+from taylorjax.program.freshness import new_state, state_of, surroundings, tracing_in
+from taylorjax.program.keys import Structure, array_key, lowered_key, structure_of
+from taylorjax.program.tracing import is_traced, is_tracer
+from taylorjax.program.walking import equations, is_inexact
 
 # Each lifted number is one more argument to pass, so a function written out term by term keeps its own.
 MAX_LIFTED_NUMBERS = 48
+KEPT_PROGRAMS = 256  # what is found out about a program is remembered for this many
+
+T = TypeVar("T")
+_found: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_finding = threading.Lock()
+_nesting: weakref.WeakSet[object] = weakref.WeakSet()  # the code of functions that are known to nest others
+
+
+class Modes(NamedTuple):
+    """Which kinds of autodiff a function allows."""
+
+    forward: bool = True
+    reverse: bool = True
+    second: str = "forward"  # how its gradient is differentiated: "forward", "reverse" or "differences"
+
+    @property
+    def are_usual(self) -> bool:
+        """Whether the Hessian is forward over reverse, whose products are linear code."""
+        return self.reverse and self.second == "forward"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +55,14 @@ class Program:
     inputs: jax.tree_util.PyTreeDef
     outputs: jax.tree_util.PyTreeDef
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
+    has_rules: bool = dataclasses.field(
+        compare=False
+    )  # which the key leaves out until `differentiable` adds them
+    state: Hashable = dataclasses.field(compare=False)  # in which it was traced, and its rules must be
+    origin: Hashable = dataclasses.field(
+        compare=False
+    )  # if it has rules, the state of the function and its data
+    modes: Modes = dataclasses.field(default=Modes())
 
 
 @jax.tree_util.register_dataclass
@@ -49,29 +83,133 @@ class Frozen:
         """Likewise for the arguments."""
         return self.program.inputs.unflatten(map(_example, self.program.jaxpr.invars[len(self.constants) :]))
 
-    def __call__(self, *args: Any) -> Any:
+    @property
+    def example(self) -> "Frozen":
+        """The function with shapes and dtypes in place of its constants."""
+        return Frozen(tuple(map(_example, self.program.jaxpr.invars[: len(self.constants)])), self.program)  # type: ignore[arg-type]
+
+    def with_program(self, **changes: Any) -> "Frozen":
+        return Frozen(self.constants, dataclasses.replace(self.program, **changes))
+
+    def detached(self) -> "Frozen":
+        """A copy to keep, which the user's later changes to an array cannot reach."""
+        with jax.ensure_compile_time_eval():
+            return jax.tree.map(lambda x: x if is_tracer(x) else x.copy() if hasattr(x, "copy") else x, self)
+
+    def __call__(self, *args: object) -> Any:
         leaves = self.program.inputs.flatten_up_to(args)
         results = jax.core.eval_jaxpr(self.program.jaxpr, (), *self.constants, *leaves)
         return self.program.outputs.unflatten([jnp.asarray(result) for result in results])
 
 
-def freeze(fn: Callable, *example_args: Any) -> Frozen:
+def freeze(fn: Callable, *examples: object, source: Callable | None = None, data: object = None) -> Frozen:
     """Trace `fn` as it is now on pytrees of arrays or `jax.ShapeDtypeStruct`.
 
     Pass the result to a jitted function as an ordinary argument. Closed-over arrays, tracers and floats are
-    its leaves; new values of those do not compile again, while a new program or derivative rule does.
+    its leaves; new values of those do not compile again, while a new program does. To differentiate it there,
+    first pass it through `differentiable`.
+
+    If `fn` only wraps the user's function, `source` is that function and `data` what else it is given.
     """
+    source = source or fn
+    code = getattr(source, "__code__", None) or getattr(type(source).__call__, "__code__", None)
+    if code not in _nesting:
+        function, structure = _trace(fn, examples, None, source)
+    if code in _nesting or structure.nests:
+        settings = [x for x in jax.tree.leaves(data) if not isinstance(x, Array | np.ndarray)]
+        function, structure = _trace(fn, examples, state_of(surroundings(source), settings), source)
+        _nesting.update([code] if code and structure.nests else [])
+    remembered("seeds", function, lambda: _check_seeds(function))
+    if not is_traced(function):
+        remembered(("repeats", code), function, lambda: _check_repeats(fn, examples, function, source))
+    if structure.has_rules:
+        function = function.with_program(origin=state_of(source, data))
+    if structure.is_foreign:
+        function = keyed_on(function, "values", lambda f, *args: f(*args))
+    return function
+
+
+def remembered(question: Hashable, function: Frozen, find: Callable[[], T]) -> T:
+    """`find()`, unless the same was lately asked of an equal program. A question about rules names their origin."""
+    key = question, function.program
+    with _finding:
+        if key in _found:
+            _found.move_to_end(key)
+            return _found[key]
+    answer = find()
+    with _finding:
+        _found[key] = answer
+        if len(_found) > KEPT_PROGRAMS:
+            _found.popitem(last=False)
+    return answer
+
+
+def keyed_on(function: Frozen, purpose: Hashable, use: Callable) -> Frozen:
+    """The function, equal only to those for which `use(function, *arguments)` computes the same."""
+
+    def find() -> Hashable:
+        with tracing_in(function.program.state):
+            return lowered_key(
+                lambda c, x: use(Frozen(c, function.program), *x),
+                function.example.constants,
+                function.arguments,
+            )
+
+    return function.with_program(
+        key=(function.program.key, remembered((purpose, function.program.origin), function, find))
+    )
+
+
+def _trace(fn: Callable, examples: tuple, state: Hashable, source: Callable) -> tuple[Frozen, Structure]:
     try:
-        # The fresh lambda defeats JAX's own cache, which is keyed on the function object.
-        closed, output = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*example_args)
+        with tracing_in(state):  # the new lambda is a function that JAX has not seen
+            closed, output = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*examples)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        advice = _advice(error)
-        if advice is None:
+        if (advice := _advice(error)) is None:
             raise
-        raise TypeError(f"JAX cannot trace {getattr(fn, '__name__', 'the function')}: it {advice}") from error
+        raise TypeError(f"JAX cannot trace {_name(source)}: it {advice}") from error
     jaxpr, constants = _lift_constants(closed)
-    inputs, outputs = jax.tree.structure(example_args), jax.tree.structure(output)
-    return Frozen(constants, Program(jaxpr_key(jaxpr), inputs, outputs, jaxpr))
+    structure, trees = structure_of(jaxpr), map(jax.tree.structure, (examples, output))
+    program = Program(structure.key, next(trees), next(trees), jaxpr, structure.has_rules, state, None)
+    return Frozen(constants, program), structure
+
+
+def _check_seeds(function: Frozen) -> None:
+    """JAX would say so only when it compiles, too late for an integer to be passed instead."""
+    if any(
+        e.primitive.name == "random_seed" and is_inexact(e.invars[0])
+        for e in equations(function.program.jaxpr)
+    ):
+        raise TypeError("The seed of a random key must be an integer, not a float.")
+
+
+def _check_repeats(fn: Callable, examples: tuple, first: Frozen, source: Callable) -> None:
+    """One draw of NumPy's random numbers would be frozen into the program, and the fit would be to that draw."""
+    second = _trace(fn, examples, None if first.program.state is None else new_state(), source)[0]
+    if not all(itertools.starmap(_same_numbers, itertools.zip_longest(_numbers(first), _numbers(second)))):
+        raise ValueError(
+            f"A second call of {_name(source)} gave other numbers, as if it drew random numbers "
+            "with NumPy or read a clock. It is traced once, not called at each step, so draw them beforehand and "
+            "pass them in, or use jax.random with a key."
+        )
+
+
+def _numbers(function: Frozen) -> Iterator[object]:
+    yield from function.constants
+    for eqn in equations(function.program.jaxpr):
+        yield from (atom.val for atom in eqn.invars if isinstance(atom, Literal))
+        yield from (x for inner in eqn.params.values() for x in getattr(inner, "consts", ()))
+
+
+def _same_numbers(first: object, second: object) -> bool:
+    if first is second or any(is_tracer(x) or isinstance(x, jax.Ref) for x in (first, second)):
+        return True
+    return array_key(first) == array_key(second)
+
+
+def _name(fn: Callable) -> str:
+    name = getattr(fn, "__name__", "<lambda>")
+    return "the function" if name == "<lambda>" else f"the function {name}"
 
 
 def _example(atom: Any) -> jax.ShapeDtypeStruct:
@@ -108,6 +246,10 @@ def _lift_constants(closed: ClosedJaxpr) -> tuple[Jaxpr, tuple[Array, ...]]:
 
     def lift(atom: Any) -> Any:
         if not (isinstance(atom, Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):  # type: ignore[attr-defined]
+            return atom
+        if not np.isfinite(
+            np.asarray(atom.val, float)
+        ).all():  # such a number marks a branch that is never meant to count
             return atom
         variables.append(Var(atom.aval))
         numbers.append(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]

@@ -1,94 +1,161 @@
-"""Comparing programs by structure, so that equal ones share their compiled code."""
+"""Comparing programs, so that equal ones share their compiled code and different ones never do.
 
+Most programs are compared by their structure. Some hold Python objects that say nothing until they are run, such as
+derivative rules and other libraries' operations. Those are compared by the code that they lower to.
+"""
+
+import dataclasses
 import hashlib
+import types
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from taylorjax.program.tracing import is_tracer
+from taylorjax.program.walking import source_file
 
-# A derivative rule can call functions with rules of their own; this many layers of them are compared.
-RULE_DEPTH = 2
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_nested_keys: weakref.WeakKeyDictionary[Any, dict[int, Hashable]] = weakref.WeakKeyDictionary()
-
-
-def jaxpr_key(jaxpr: Jaxpr, depth: int = RULE_DEPTH) -> Hashable:
-    inputs = [*jaxpr.constvars, *jaxpr.invars]
-    position = {variable: index for index, variable in enumerate(inputs)}
-
-    def atom_key(atom: Any) -> Hashable:
-        return (atom.aval, _array_key(atom.val)) if isinstance(atom, Literal) else position[atom]
-
-    key: list[Hashable] = [variable.aval for variable in inputs]
-    for eqn in jaxpr.eqns:
-        key.append((eqn.primitive, tuple(map(atom_key, eqn.invars)), _parameters_key(eqn, depth)))
-        for variable in eqn.outvars:
-            position[variable] = len(position)
-    return (*key, tuple(map(atom_key, jaxpr.outvars)))
+_RULES = ("custom_jvp_call", "custom_vjp_call")
+_PLAIN_PACKAGES = ("jax", "jaxlib", "numpy", "builtins", "ml_dtypes", "functools")
+# JAX's own numerical functions take no code from the user, and never change.
+_NUMERICS = tuple(
+    str(Path(jax.__file__).parent / "_src" / name) for name in ("numpy", "nn", "scipy", "lax", "ops")
+)
+_CONTROL_FLOW = str(Path(jax.__file__).parent / "_src" / "lax" / "control_flow")
+_known: weakref.WeakKeyDictionary[object, "Structure"] = weakref.WeakKeyDictionary()
 
 
-def _parameters_key(eqn: JaxprEqn, depth: int) -> Hashable:
-    if eqn.primitive.name not in _CUSTOM_RULES:
-        return tuple((name, _value_key(value, depth)) for name, value in eqn.params.items())
-    # The rules are opaque Python closures, so compare the derivative that they produce.
-    trace_rule = _forward_rule if eqn.primitive.name == "custom_jvp_call" else _reverse_rule
+class Structure(NamedTuple):
+    key: Hashable
+    nests: bool  # it holds traces of other code than JAX's, which JAX may have kept from an earlier call
+    has_rules: bool  # the key does not settle its derivatives
+    is_foreign: bool  # nor even its values
+
+
+def structure_of(jaxpr: Jaxpr) -> Structure:
+    reader = _Reader()
+    return Structure(reader.jaxpr(jaxpr), reader.nests, reader.has_rules, reader.is_foreign)
+
+
+def lowered_key(fn: Callable, *examples: object) -> Hashable:
+    """A key for all that `fn` computes. The lowered text only numbers its callbacks, so the structure is in it too."""
+    traced = jax.jit(lambda *args: fn(*args), keep_unused=True).trace(*examples)
+    text = traced.lower().as_text()
+    return hashlib.sha256(text.encode()).digest(), _Reader().value(getattr(traced, "lojax", traced).jaxpr)
+
+
+def is_jaxs_own(eqn: JaxprEqn) -> bool:
+    """Whether this is a call of one of JAX's numerical functions, with its derivative rule if it has one."""
+    file = source_file(eqn)
+    return file.startswith(_NUMERICS) and not file.startswith(_CONTROL_FLOW)
+
+
+def array_key(value: object) -> Hashable:
+    if is_tracer(value):
+        return object()  # equal to nothing: compiling again is slow, but never wrong
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        with jax.ensure_compile_time_eval():
+            value = jax.random.key_data(value)
     try:
-        rule = trace_rule(eqn) if depth else None
-    except (TypeError, ValueError, NotImplementedError):  # if it is ever needed, it will raise again
-        rule = None
-    return _value_key(eqn.params["call_jaxpr"], depth), _value_key(rule, depth - 1)
-
-
-def _forward_rule(eqn: JaxprEqn) -> Any:
-    tangent_is_zero = [False] * (len(eqn.invars) - eqn.params["num_consts"])
-    return eqn.params["jvp_jaxpr_fun"].call_wrapped(*tangent_is_zero)
-
-
-def _reverse_rule(eqn: JaxprEqn) -> Any:
-    inputs = [Var(atom.aval) for atom in eqn.invars]
-    body = eqn.params["call_jaxpr"].jaxpr
-    call = body.replace(
-        constvars=[], invars=inputs, outvars=eqn.outvars, eqns=[eqn.replace(invars=[*inputs])]
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):  # a mutable reference, or an array on other hosts
+        return object()
+    return (
+        object()
+        if array.dtype == object
+        else (array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest())
     )
 
-    def pull_back(constants: list[Any], primals: list[Any]) -> Any:
-        results, pull = jax.vjp(lambda *xs: jax.core.eval_jaxpr(call, (), *constants, *xs), *primals)
-        inexact = [jnp.issubdtype(result.dtype, jnp.inexact) for result in results]
-        zeros = [np.zeros(result.shape, jax.dtypes.float0) for result in results]
-        return results, pull([r if i else z for r, i, z in zip(results, inexact, zeros, strict=True)])
 
-    avals, closed_over = [variable.aval for variable in inputs], eqn.params["num_consts"]
-    return jax.make_jaxpr(pull_back)(avals[:closed_over], avals[closed_over:])
+class _Reader:
+    nests = has_rules = is_foreign = False
+
+    def jaxpr(self, jaxpr: Jaxpr) -> Hashable:
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        position = {variable: index for index, variable in enumerate(inputs)}
+
+        def atom_key(atom: Any) -> Hashable:
+            return (atom.aval, array_key(atom.val)) if isinstance(atom, Literal) else position[atom]
+
+        key: list[Hashable] = [variable.aval for variable in inputs]
+        for eqn in jaxpr.eqns:
+            key.append((eqn.primitive, tuple(map(atom_key, eqn.invars)), self.parameters(eqn)))
+            for variable in eqn.outvars:
+                position[variable] = len(position)
+        return (*key, tuple(map(atom_key, jaxpr.outvars)))
+
+    def parameters(self, eqn: JaxprEqn) -> Hashable:
+        name, inner = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+        # A scatter's or a reduction's own little program is JAX's.
+        self.nests |= bool(inner) and not name.startswith("scatter") and not is_jaxs_own(eqn)
+        if name in _RULES:
+            own = is_jaxs_own(eqn)
+            self.has_rules |= not own
+            rule = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info if own else None
+            return rule, self.value(eqn.params["call_jaxpr"])
+        if name == "call_hi_primitive" or any(map(_is_foreign, eqn.params.values())):
+            self.nests = self.has_rules = self.is_foreign = True
+            return tuple(map(self.jaxpr, inner))  # for their callbacks
+        return tuple((name, self.value(value)) for name, value in eqn.params.items())
+
+    def value(self, value: Any) -> Hashable:
+        if isinstance(value, ClosedJaxpr | Jaxpr):
+            if (known := _known.get(value)) is None:  # jax.numpy reuses its own programs from call to call
+                known = structure_of(getattr(value, "jaxpr", value))
+                constants = tuple(map(array_key, getattr(value, "consts", ())))
+                known = _known[value] = known._replace(key=_Hashed((known.key, constants)))
+            self.nests |= known.nests
+            self.has_rules |= known.has_rules
+            self.is_foreign |= known.is_foreign
+            return known.key
+        if isinstance(value, tuple | list):
+            return tuple(map(self.value, value))
+        if isinstance(value, np.ndarray | jax.Array | float):
+            return array_key(value)
+        if isinstance(value, types.FunctionType):
+            return _function_key(value)
+        if (
+            callable(value) and dataclasses.is_dataclass(value) and _package(value) == "jax"
+        ):  # around a callback
+            return self.value([getattr(value, field.name) for field in dataclasses.fields(value)])
+        try:
+            hash(value)
+        except TypeError:
+            return object()
+        return type(value).__name__, value  # 1 is not True
 
 
-def _value_key(value: Any, depth: int) -> Hashable:
-    if isinstance(value, ClosedJaxpr | Jaxpr):
-        known = _nested_keys.setdefault(value, {})  # jax.numpy reuses its own programs from call to call
-        if depth not in known:
-            constants = tuple(map(_array_key, getattr(value, "consts", ())))
-            known[depth] = jaxpr_key(getattr(value, "jaxpr", value), depth), constants
-        return known[depth]
-    if isinstance(value, tuple | list):
-        return tuple(_value_key(item, depth) for item in value)
-    if isinstance(value, np.ndarray | jax.Array | float):
-        return _array_key(value)
-    try:
-        hash(value)
-    except TypeError:
-        return object()  # equal to nothing: compiling again is slow, but never wrong
-    return value
+class _Hashed:
+    """A large key that is hashed once."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key, self.hash = key, hash(key)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and self.hash == other.hash and self.key == other.key
 
 
-def _array_key(value: Any) -> Hashable:
-    if is_tracer(value):
-        return object()
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    array = np.asarray(value)
-    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+def _function_key(fn: types.FunctionType) -> Hashable:
+    """A callback that is defined anew in each call is the same one, if it shares its code and its variables."""
+    cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
+    if fn.__module__ == "equinox._errors":  # its variables are its messages, and the caller's line to print
+        return fn.__code__, repr(cells["msgs"].cell_contents) if "msgs" in cells else None
+    return fn if cells or fn.__defaults__ or fn.__kwdefaults__ else (fn.__code__, id(fn.__globals__))
+
+
+def _package(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _is_foreign(value: object) -> bool:
+    if type(value) in (tuple, list):
+        return any(map(_is_foreign, value))  # type: ignore[call-overload]
+    return _package(value) not in _PLAIN_PACKAGES

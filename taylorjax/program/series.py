@@ -16,13 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
-# Linear in all their floating-point operands together.
-_LINEAR = {
-    "add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n", "convert_element_type", "copy",
-    "reshape", "squeeze", "transpose", "rev", "stack", "broadcast_in_dim", "concatenate", "split", "pad",
-    "slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter-add",
-}  # fmt: skip
-_BILINEAR = frozenset(["mul", "dot_general", "conv_general_dilated"])
+from taylorjax.program.walking import BILINEAR, CALLS, LINEAR, call, carried, evaluate, is_inexact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,15 +50,10 @@ def _terms(x: Operand, length: int) -> Array:
     return jnp.concatenate([jnp.asarray(x)[None], jnp.zeros_like(x, shape=(length - 1, *jnp.shape(x)))])
 
 
-def _call(eqn: JaxprEqn, *operands: Array) -> list[Any]:
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
-
-
 def _call_with(eqn: JaxprEqn, operands: list[Operand], places: list[int], *values: Array) -> list[Array]:
     """Call the operation on the operands at t = 0, but with these values in these places."""
     changed = dict(zip(places, values, strict=True))
-    return _call(eqn, *(changed[i] if i in changed else _value(x) for i, x in enumerate(operands)))
+    return call(eqn, *(changed[i] if i in changed else _value(x) for i, x in enumerate(operands)))
 
 
 def _through(function: Callable, operands: Sequence[Operand], length: int) -> list[Operand]:
@@ -76,43 +65,29 @@ def _through(function: Callable, operands: Sequence[Operand], length: int) -> li
 
 
 def _evaluate(program: Any, operands: Sequence[Operand], length: int) -> list[Operand]:
-    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else known[atom]
-
-    for eqn in _needed(jaxpr):
-        known.update(zip(eqn.outvars, _apply(eqn, list(map(read, eqn.invars)), length), strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _needed(jaxpr: Any) -> list[JaxprEqn]:
-    """The operations that the outputs depend on. A `jvp` also computes the value, which may be of no use."""
-    wanted, kept = set(map(id, jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
-        if not wanted.isdisjoint(map(id, eqn.outvars)):
-            wanted.update(map(id, eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
+    return evaluate(program, operands, lambda eqn, inner: _apply(eqn, inner, length))
 
 
 def _apply(eqn: JaxprEqn, operands: list[Operand], length: int) -> list[Operand]:
     name = eqn.primitive.name
     varying = [place for place, x in enumerate(operands) if isinstance(x, _Series)]
-    if not varying or not any(jnp.issubdtype(variable.aval.dtype, jnp.inexact) for variable in eqn.outvars):  # type: ignore[attr-defined]
-        return _call(eqn, *map(_value, operands))
-    if name in ("jit", "remat2"):
+    if any(isinstance(x.aval, jax.ref.AbstractRef) for x in (*eqn.invars, *eqn.outvars)):
+        raise TypeError(
+            "expand cannot follow a mutable array (jax.new_ref). Write x = x.at[i].set(value) instead."
+        )
+    if not varying or not any(map(is_inexact, eqn.outvars)):
+        return call(eqn, *map(_value, operands))
+    if name in CALLS:
         return _evaluate(eqn.params["jaxpr"], operands, length)
     if name == "scan":
         return _scan(eqn, operands, length)
     if name == "cond":
         return _cond(eqn, operands, length)
-    if name in _LINEAR:
+    if name in LINEAR:
         return _by_terms(eqn, operands, [i for i, x in enumerate(operands) if _is_inexact(_value(x))], length)
-    if (name in _BILINEAR and len(varying) == 1) or (name == "div" and varying == [0]):
+    if (name in BILINEAR and len(varying) == 1) or (name == "div" and varying == [0]):
         return _by_terms(eqn, operands, varying, length)
-    if name in _BILINEAR:
+    if name in BILINEAR:
         return [_product(eqn, *(_terms(x, length) for x in operands))]
     if name == "div":
         return [_quotient(*(_terms(x, length) for x in operands))]
@@ -129,14 +104,19 @@ def _apply(eqn: JaxprEqn, operands: list[Operand], length: int) -> list[Operand]
 
 
 def _by_terms(eqn: JaxprEqn, operands: list[Operand], places: list[int], length: int) -> list[Operand]:
-    call = functools.partial(_call_with, eqn, operands, places)
-    return list(map(_Series, jax.vmap(call)(*(_terms(operands[place], length) for place in places))))
+    if eqn.primitive.name == "gather" and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        # What fills a gap is a constant, so it belongs to the first term alone.
+        slopes = eqn.replace(params=eqn.params | {"fill_value": 0})
+        terms = jax.vmap(lambda x: call(slopes, x, operands[1])[0])(_terms(operands[0], length)[1:])
+        return [_Series(jnp.concatenate([call(eqn, *map(_value, operands))[0][None], terms]))]
+    by_term = jax.vmap(functools.partial(_call_with, eqn, operands, places))
+    return list(map(_Series, by_term(*(_terms(operands[place], length) for place in places))))
 
 
 def _product(eqn: JaxprEqn, a: Array, b: Array) -> _Series:
     """Term j is the sum over i of a[i] · b[j − i]."""
     lag = np.arange(len(a)) - np.arange(len(a))[:, None]
-    (pairs,) = jax.vmap(jax.vmap(functools.partial(_call, eqn), (None, 0)))(a, b[abs(lag)])
+    (pairs,) = jax.vmap(jax.vmap(functools.partial(call, eqn), (None, 0)))(a, b[abs(lag)])
     return _Series(jnp.where(np.expand_dims(lag >= 0, tuple(range(2, pairs.ndim))), pairs, 0).sum(0))
 
 
@@ -178,7 +158,7 @@ def _triangular_product(a: Array, x: Array, **form: bool) -> list[Array]:
 
 def _integrate(eqn: JaxprEqn, operands: list[Operand], varying: list[int], length: int) -> list[Operand]:
     """The series of y from that of y' = jvp(f)(x, x')."""
-    results = _call(eqn, *map(_value, operands))
+    results = call(eqn, *map(_value, operands))
     smooth = [index for index, result in enumerate(results) if _is_inexact(result)]
 
     def function(*values: Array) -> list[Array]:
@@ -187,7 +167,7 @@ def _integrate(eqn: JaxprEqn, operands: list[Operand], varying: list[int], lengt
 
     def slopes(*both: Array) -> list[Operand]:
         values, tangents = both[: len(varying)], both[len(varying) :]
-        if eqn.primitive.name != "custom_vjp_call":
+        if eqn.primitive.name not in ("custom_vjp_call", "call_hi_primitive"):  # which forbid forward mode
             return jax.jvp(function, values, tangents)[1]
         at, pull_back = jax.vjp(function, *values)
         return jax.vjp(pull_back, at)[1](tangents)[0]
@@ -220,17 +200,13 @@ def _cond(eqn: JaxprEqn, operands: list[Operand], length: int) -> list[Operand]:
 
 
 def _scan(eqn: JaxprEqn, operands: list[Operand], length: int) -> list[Operand]:
-    # An operand that is scanned over, or a result that is stacked, has one more axis than inside the body.
-    body = eqn.params["jaxpr"]
-    scanned = sum(a.aval.ndim > b.ndim for a, b in zip(eqn.invars, body.in_avals, strict=True))  # type: ignore[attr-defined]
-    carried = sum(a.aval.ndim == b.ndim for a, b in zip(eqn.outvars, body.out_avals, strict=True))  # type: ignore[attr-defined]
-    first, last = len(operands) - scanned - carried, len(operands) - scanned
-    constants, start, xs = operands[:first], operands[first:last], operands[last:]
+    body, carry = eqn.params["jaxpr"], carried(eqn)
+    constants, start, xs = operands[: carry.start], operands[carry], operands[carry.stop :]
 
     def step(carry: list[Array], parts: list[Array]) -> tuple[list[Array], list[Array]]:
         slices = [_Series(p) if isinstance(x, _Series) else p for x, p in zip(xs, parts, strict=True)]
         results = _packed(_evaluate(body, [*constants, *_unpacked(carry), *slices], length), length)
-        return results[:carried], results[carried:]
+        return results[: len(start)], results[len(start) :]
 
     by_step = [x.terms.swapaxes(0, 1) if isinstance(x, _Series) else x for x in xs]
     end, ys = lax.scan(step, _packed(start, length), by_step, eqn.params["length"], eqn.params["reverse"])

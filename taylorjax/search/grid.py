@@ -59,7 +59,7 @@ class GridSearch:
         return f"GridSearch(theta={theta}, loss={self.loss:.10g}, {self.evaluations:,} points)"
 
 
-def grid_search(loss: Callable, lower: Any, upper: Any, points: Any = 101, args: Any = ()) -> GridSearch:
+def grid_search(loss: Callable, lower: Any, upper: Any, points: Any = 101, args: object = ()) -> GridSearch:
     """Minimise `loss(theta, *args)`, written in JAX, over an even grid that includes the bounds.
 
     Points where the loss is not finite are passed over.
@@ -81,7 +81,7 @@ def grid_search(loss: Callable, lower: Any, upper: Any, points: Any = 101, args:
             "Lower points, or use tj.surrogate_search or tj.minimize."
         )
     axes = tuple(np.linspace(a, b, n, dtype=layout.dtype) for a, b, n in zip(low, high, shape, strict=True))
-    function = freeze_with_args(loss, layout, args, one_number)
+    function = freeze_with_args(loss, layout, args, one_number, high).function
     if is_transformed(function):
         raise TypeError("grid_search cannot run under jit, vmap or grad; tj.sweep can.")
 
@@ -99,7 +99,7 @@ def grid_search(loss: Callable, lower: Any, upper: Any, points: Any = 101, args:
     if least == np.inf:
         raise ValueError(f"The loss is not finite at any of the grid's {total:,} points.")
     theta = layout.at_point(point(best, np))
-    return GridSearch(theta, least, axes, layout, np.concatenate(kept) if kept else loss_at)
+    return GridSearch(theta, least, axes, layout, np.concatenate(kept) if kept else loss_at.detached())
 
 
 def _losses(loss_at: Frozen, total: int) -> Iterator[tuple[slice, np.ndarray]]:

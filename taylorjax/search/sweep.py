@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from taylorjax.inputs.devices import read_devices
+from taylorjax.inputs.whole_numbers import Convert, exact_floats, preferring_floats
 from taylorjax.optimize.lanes import lanes_at_once
 from taylorjax.program.contents import widest
 from taylorjax.program.freezing import Frozen, freeze
@@ -29,12 +30,13 @@ def sweep(run: Callable, /, *, devices: Any = None, **grids: Any) -> Sweep:
         run: a function that JAX can trace. It returns arrays, or any pytree of them such as a `Result`.
         devices: JAX devices, or how many, to share the lanes among.
         **grids: for each argument of `run`, its values: numbers, or arrays or pytrees of one shape.
+            Whole numbers reach `run` as floats, unless it needs integers.
 
     Example:
         >>> sweep(lambda a, b: (a - b) ** 2, a=[1, 2, 3], b=[2, 5]).results
-        array([[ 1, 16],
-               [ 0,  9],
-               [ 1,  4]])
+        array([[ 1., 16.],
+               [ 0.,  9.],
+               [ 1.,  4.]])
     """
     if not callable(run):
         raise TypeError(f"The first argument must be the function to run, not {type(run).__name__}.")
@@ -47,8 +49,7 @@ def sweep(run: Callable, /, *, devices: Any = None, **grids: Any) -> Sweep:
     shape = tuple(len(jax.tree.leaves(grid)[0]) for grid in values)
     if (lanes := math.prod(shape)) > MAX_LANES:
         raise ValueError(f"This sweep of shape {shape} has {lanes:,} lanes; the limit is {MAX_LANES:,}.")
-    example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], jax.typeof(leaf).dtype), values)
-    function = _traced(run, tuple(grids), example)
+    function, passed = _traced(run, tuple(grids), values)
     size = lanes * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(function.output))
     if size > MAX_RESULT_BYTES:
         raise ValueError(
@@ -58,11 +59,11 @@ def sweep(run: Callable, /, *, devices: Any = None, **grids: Any) -> Sweep:
 
     def settings(indices: Any, xp: ModuleType = np) -> list:
         places = xp.unravel_index(indices, shape)
-        return [jax.tree.map(lambda x, i=i: x[i], grid) for grid, i in zip(values, places, strict=True)]
+        return [jax.tree.map(lambda x, i=i: x[i], grid) for grid, i in zip(passed, places, strict=True)]
 
     if is_transformed(function, values):
         batch = min(lanes, lanes_at_once(widest(function), jax.default_backend() == "cpu"))
-        values = jax.tree.map(jnp.asarray, values)
+        values, passed = jax.tree.map(jnp.asarray, (values, passed))
         results = jax.lax.map(lambda i: function(settings(i, jnp)), jnp.arange(lanes), batch_size=batch)
     else:
         results = jax.tree.map(lambda leaf: np.empty((lanes, *leaf.shape), leaf.dtype), function.output)
@@ -72,7 +73,9 @@ def sweep(run: Callable, /, *, devices: Any = None, **grids: Any) -> Sweep:
     return Sweep(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results), tuple(values), tuple(grids))
 
 
-def _traced(run: Callable, names: tuple[str, ...], example: list) -> Frozen:
+def _traced(run: Callable, names: tuple[str, ...], values: list) -> tuple[Frozen, list]:
+    """The function of one lane, and the grids in the form that it takes."""
+
     def lane(settings: list) -> Any:
         result = run(**dict(zip(names, settings, strict=True)))
         if not jax.tree.leaves(result):
@@ -81,9 +84,19 @@ def _traced(run: Callable, names: tuple[str, ...], example: list) -> Frozen:
             raise TypeError(f"run returned a forest. {_USE_A_LOOP}")
         return result
 
-    lane.__name__ = getattr(run, "__name__", "run").replace("<lambda>", "run")
+    def attempt(convert: Convert) -> tuple[Frozen, list]:
+        def as_passed(path: tuple, grid: Any) -> Any:
+            floats = exact_floats(grid) if jnp.issubdtype(grid.dtype, jnp.integer) else None
+            return grid if floats is None else convert(path, floats, lambda: grid)
+
+        passed = jax.tree.map_with_path(as_passed, values)
+        example = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], jax.typeof(leaf).dtype), passed
+        )
+        return freeze(lane, example, source=run), passed
+
     try:
-        return freeze(lane, example)
+        return preferring_floats(attempt)
     except TypeError as error:
         error.add_note(f"sweep passes {', '.join(names)} as traced values. {_USE_A_LOOP}")
         raise

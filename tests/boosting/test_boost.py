@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import taylorjax as tj
 
@@ -113,7 +114,7 @@ def test_fits_leave_nothing_behind_and_change_no_input():
         (lambda y, F: -((y - F) ** 2), "no minimum"),
         (lambda y, F: (y - F) ** 2 + jnp.log(jnp.abs(y - Y[17])), "row 17"),
         (
-            lambda y, F: jnp.where(y == Y[23], 0.0, (y - F) ** 2 / jnp.abs(y - Y[23])),
+            lambda y, F: (y - F) ** 2 + jnp.where(y == Y[23], jnp.sqrt(F - lax.stop_gradient(F)), 0),
             "gradient is NaN.*row 23",
         ),
         ("squared", "must be a function"),

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import sklearn
 from scipy import special
 from sklearn.base import clone
 from sklearn.metrics import r2_score
@@ -60,7 +61,7 @@ def test_the_options_and_the_model_are_boosts(forests, table):
 )
 def test_labels_of_any_type(forests, table, label):
     X, y = table
-    model = BoostingClassifier(**SMALL, validation=(X[:50], label(y[:50] > 1))).fit(X, label(y > 1))
+    model = BoostingClassifier(**SMALL).fit(X, label(y > 1), X_val=X[:50], y_val=label(y[:50] > 1))
     assert model.predict(X).tolist() == np.asarray(label(forests["binary"].predict(X) > 0)).tolist()
     assert len(model.forest_.history["validation"]) == 7
 
@@ -74,12 +75,12 @@ def test_labels_of_any_type(forests, table, label):
         ({}, ["a", 1, "b"], "mixes strings"),
         ({}, ["a", "a", "a"], "two classes"),
         ({"loss": tj.losses.focal()}, [0, 1, 2], "for two classes"),
-        ({"validation": (np.eye(3), [0, 1, 5])}, [0, 1, 1], r"labels that y lacks: \[5\]"),
+        ({}, [0, 1, 1], r"labels that y lacks: \[5\]"),
     ],
 )
 def test_bad_labels_are_named(options, y, message):
     with pytest.raises(ValueError, match=message):
-        BoostingClassifier(**options).fit(np.eye(3), y)
+        BoostingClassifier(**options).fit(np.eye(3), y, X_val=np.eye(3), y_val=[0, 1, 5])
 
 
 def groups(counts):
@@ -114,8 +115,8 @@ def test_hinge_loss_classifies_but_claims_no_probabilities():
     X, y, each = groups([[45, 5], [15, 35]])
     model = BoostingClassifier(lambda y, F: jnp.maximum(0, 1 - (2 * y - 1) * F), **SMALL).fit(X, y)
     assert model.predict(each).tolist() == [0, 1]
-    with pytest.raises(ValueError, match="implies no probabilities"):
-        model.predict_proba(each)
+    assert not hasattr(model, "predict_proba") and not hasattr(sklearn.clone(model), "predict_proba")
+    assert hasattr(BoostingClassifier(lambda y, F: jnp.exp((1 - 2 * y) * F)), "predict_proba")
 
 
 def test_exposure_follows_the_folds(table):
@@ -158,3 +159,47 @@ def test_fits_in_two_threads_equal_fits_in_turn(table):
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(fit, range(6)))
     np.testing.assert_array_equal(together, list(map(fit, range(6))))
+
+
+def test_a_pipeline_transforms_the_validation_rows():
+    X = 100 + 10 * np.random.default_rng(0).normal(size=(1500, 2))
+    y = X[:, 0] - X[:, 1]
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = BoostingRegressor(learning_rate=0.3).set_fit_request(X_val=True, y_val=True)
+        pipeline = make_pipeline(StandardScaler(), model, transform_input=["X_val"])
+        pipeline.fit(X[:1000], y[:1000], X_val=X[1000:], y_val=y[1000:])
+    forest = model.forest_
+    held_out = np.mean((pipeline.predict(X[1000:]) - y[1000:]) ** 2) / 2
+    assert (
+        forest.history["validation"][forest.rounds] == pytest.approx(held_out) and held_out < 0.01 * y.var()
+    )
+    with pytest.raises(ValueError, match="X_val"):
+        BoostingRegressor(validation=(X, y)).fit(X, y)
+    with pytest.raises(ValueError, match="go together"):
+        BoostingRegressor().fit(X, y, X_val=X)
+
+
+@pytest.mark.parametrize("kind", [BoostingClassifier, BoostingRegressor])
+def test_rows_that_pair_up_wrongly_are_refused(kind):
+    X, y = pd.DataFrame({"x": np.arange(40.0)}), pd.Series(np.arange(40) // 20)
+    model = kind(rounds=2).fit(X, y)
+    for call in (
+        lambda: model.fit(X, y[::-1]),
+        lambda: model.score(X, y[::-1]),
+        lambda: model.fit(X, y, X_val=X, y_val=y[::-1]),
+    ):
+        with pytest.raises(ValueError, match="index in another order"):
+            call()
+    with pytest.raises(ValueError, match="missing at row 3"):
+        model.fit(X, np.ma.masked_array(y, np.arange(40) == 3))
+
+
+def test_clone_and_pickle_with_devices():
+    X, y = np.arange(40.0)[:, None], np.arange(40.0)
+    model = sklearn.clone(BoostingRegressor(rounds=2, devices=jax.devices()[:1])).fit(X, y)
+    restored = pickle.loads(pickle.dumps(model))
+    assert restored.devices == model.devices == jax.devices()[:1]
+    np.testing.assert_array_equal(restored.predict(X), model.predict(X))
+    elsewhere = BoostingRegressor()
+    elsewhere.__setstate__(model.__getstate__() | {"_devices": [("absent", 0)]})
+    assert elsewhere.devices is None and (elsewhere.predict(X) == model.predict(X)).all()

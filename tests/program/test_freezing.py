@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import taylorjax as tj
+from taylorjax.program.derivatives import differentiable
 from taylorjax.program.freezing import freeze
 
 X = jax.ShapeDtypeStruct((), jnp.float64)
@@ -17,11 +19,11 @@ def derivatives(fn, x):
 
 
 def at_two(fn):
-    return tuple(map(float, derivatives(freeze(fn, X), np.float64(2))))
+    return tuple(map(float, derivatives(differentiable(freeze(fn, X)), np.float64(2))))
 
 
 def same_program(first, second):
-    return jax.tree.structure(freeze(first, X)) == jax.tree.structure(freeze(second, X))
+    return differentiable(freeze(first, X)).program == differentiable(freeze(second, X)).program
 
 
 @pytest.mark.parametrize("box", [float, np.float64, jnp.asarray, lambda a: np.full(1, a)])
@@ -96,6 +98,37 @@ def test_derivative_rules_tell_programs_apart(with_rule):
     assert [at_two(with_rule(lambda x, a=a: a * x))[1] for a in (3.0, 4.0)] == [6, 8]
     second_order = [with_rule(with_rule(lambda x, a=a: a * x)) for a in (3.0, 4.0)]
     assert [at_two(fn)[2] for fn in second_order] == [6, 8]
+
+
+def test_rules_that_fail_for_some_arguments_tell_programs_apart():
+    def make(slope):
+        def rule(primals, tangents):
+            assert isinstance(tangents[1], jax.custom_derivatives.SymbolicZero)
+            return primals[0], slope * tangents[0]
+
+        fn = jax.custom_jvp(lambda x, fixed: x)
+        fn.defjvp(rule, symbolic_zeros=True)
+        return lambda x: fn(x, 1.0)
+
+    assert [at_two(make(slope))[1] for slope in (3.0, 4.0)] == [3, 4]
+
+
+def test_a_rule_of_the_users_for_a_function_of_jaxs():
+    def make(slope):
+        fn = jax.custom_jvp(jnp.exp)
+        fn.defjvps(lambda tangent, *_: slope * tangent)
+        return fn
+
+    assert [at_two(make(slope))[1] for slope in (3.0, 4.0)] == [3, 4]
+
+
+def test_rules_that_differ_only_for_a_closed_over_value():
+    def slope(scale):
+        shift = jax.custom_jvp(lambda a: a)
+        shift.defjvps(lambda tangent, *_: scale * tangent)
+        return jax.grad(lambda a: tj.minimize(lambda x: (x - shift(a)) ** 2, 0).theta)(1.0)
+
+    assert [slope(3.0), slope(4.0)] == pytest.approx([3, 4])
 
 
 def test_callbacks_tell_programs_apart():

@@ -35,11 +35,18 @@ class BinnedColumn(NamedTuple):
 
 def choose_bins(train: Part, schema: Schema, cluster: Cluster) -> tuple[list[BinnedColumn], list[int]]:
     """The binned columns for these rows, and the features with too many categories to have one yet."""
-    numeric = [index for index, f in enumerate(schema.features) if f.kind not in ("category", "empty")]
+    numeric = [
+        index for index, f in enumerate(schema.features) if f.ordered or f.kind not in ("category", "empty")
+    ]
     columns = _numeric_columns(train, numeric, cluster) if numeric else []
+    for place, column in enumerate(columns):  # ordered categories are cut as their codes are
+        codes = np.arange(len(schema.features[column.feature].categories))
+        columns[place] = column._replace(
+            lookup=np.searchsorted(column.edges, codes, "right").astype(np.uint8)
+        )
     crowded = []
     for index, feature in enumerate(schema.features):
-        if feature.kind != "category":
+        if feature.kind != "category" or feature.ordered:
             continue
         codes = category_codes(train.values[train.rows, index], len(feature.categories))
         totals = cluster.total(np.bincount(codes, train.take(train.weight), len(feature.categories) + 1))

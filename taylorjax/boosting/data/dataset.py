@@ -8,7 +8,8 @@ import numpy as np
 from taylorjax.boosting.data.cluster import Cluster
 from taylorjax.boosting.data.schema import Schema, matrix_of, merge, schema_of, widen
 from taylorjax.boosting.data.targets import read_target, read_weights
-from taylorjax.inputs.tables import Table, check_same_order, read_table
+from taylorjax.inputs.tables.row_order import check_same_order
+from taylorjax.inputs.tables.table import Table, read_table
 
 
 class Part(NamedTuple):
@@ -47,8 +48,7 @@ class Given(NamedTuple):
 def read_given(X: Any, y: Any, weights: Any = None, prefix: str = "") -> Given:
     table = read_table(X)
     target = read_target(y, table.rows, f"{prefix}y")
-    for name, other in (("y", y), ("weights", weights)):
-        check_same_order(X, other, prefix + name)
+    check_same_order({f"{prefix}X": X, f"{prefix}y": y, f"{prefix}weights": weights})
     return Given(table, target, read_weights(weights, table.rows, f"{prefix}weights"))
 
 

@@ -1,37 +1,28 @@
 """The features of a forest, which let later tables be read as its training table was."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from taylorjax.inputs.columns import Column, Kind, as_categories, as_numbers, label_text, recode
-from taylorjax.inputs.tables import Table, on_device
+from taylorjax.boosting.data.feature import Feature
+from taylorjax.inputs.tables.columns import (
+    Column,
+    Kind,
+    as_categories,
+    as_numbers,
+    is_number,
+    label_text,
+    recode,
+)
+from taylorjax.inputs.tables.table import Table, on_device
+from taylorjax.inputs.tables.text import as_meant, parsed
 
 _HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "categories"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Feature:
-    name: str
-    kind: Kind
-    categories: tuple[str, ...] = ()  # a category's code in the matrix is its place here
-
-    @functools.cached_property
-    def codes(self) -> dict[str, int]:
-        return {category: code for code, category in enumerate(self.categories)}
-
-    @functools.cached_property
-    def codes_by_number(self) -> dict[float, list[float]]:
-        codes: dict[float, list[float]] = {}
-        for code, category in enumerate(self.categories):
-            with contextlib.suppress(ValueError):
-                number = int(category) if category.isdigit() else float(category)
-                codes.setdefault(_number_key(number), []).append(code)
-        return codes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,22 +45,39 @@ def schema_of(table: Table) -> Schema:
     names = table.names or tuple(f"x{index}" for index in range(table.width))
     if table.matrix is not None:
         return Schema(tuple(Feature(name, "number") for name in names), named=False)
-    features = []
-    for index, name in enumerate(names):
-        column = table.column(index)
-        features.append(Feature(name, column.kind, tuple(sorted(set(map(label_text, column.labels))))))
+    features = (_feature(name, table, index) for index, name in enumerate(names))
     return Schema(tuple(features), named=table.names is not None)
+
+
+def _feature(name: str, table: Table, index: int) -> Feature:
+    column = table.read[index] = as_meant(table.column(index), table.title(index))
+    texts = list(map(label_text, column.labels))
+    # Labels that differ only in the spaces around them are one, under its shortest spelling.
+    spellings = {
+        text.strip(): text for text in sorted(texts, key=lambda text: (len(text), text), reverse=True)
+    }
+    kept = dict.fromkeys(texts) if column.ordered else sorted(spellings.values())
+    return Feature(name, column.kind, tuple(kept), column.ordered)
 
 
 def widen(schema: Schema, table: Table) -> Schema:
     """`schema` with the categories that only `table` has. Existing codes keep their meaning."""
+    if schema.named and (new := [name for name in table.names or () if name not in schema.names]):
+        raise ValueError(f"X has the columns {new}, which the start forest lacks. Drop them, or start afresh")
     if table.matrix is not None and schema.numeric:
         _positions(table, schema)
         return Schema(tuple(Feature(name, "number") for name in schema.names), schema.named)
     features = []
     for feature, position in zip(schema.features, _positions(table, schema), strict=True):
-        column = _as_kind(table.column(position), feature)
-        features.append(Feature(feature.name, column.kind, tuple(map(label_text, column.labels))))
+        if feature.kind == "empty":
+            features.append(_feature(feature.name, table, position))
+            continue
+        labels = _as_kind(table.column(position), feature).labels
+        # Numbers may be new labels of a column that had only text.
+        unseen = [x for x in labels if (is_number(x) and not feature.numbers) or np.isnan(feature.code(x))]
+        features.append(
+            Feature(feature.name, feature.kind, tuple(map(label_text, unseen))) if unseen else feature
+        )
     return merge([schema, Schema(tuple(features), schema.named)], keep_codes=True)
 
 
@@ -84,6 +92,10 @@ def merge(schemas: Sequence[Schema], keep_codes: bool = False) -> Schema:
         kinds: set[Kind] = {version.kind for version in versions if version.kind != "empty"}
         if len(kinds) > 1:
             raise ValueError(f"X's column {feature.name!r} is of several kinds: {sorted(kinds)}")
+        filled = {version for version in versions if version.kind != "empty"}
+        if len(filled) == 1:  # an order holds only while nothing is added to it
+            features.append(filled.pop())
+            continue
         kept = feature.categories if keep_codes else ()
         others = sorted(set().union(*(version.categories for version in versions)).difference(kept))
         features.append(Feature(feature.name, kinds.pop() if kinds else "empty", (*kept, *others)))
@@ -93,8 +105,13 @@ def merge(schemas: Sequence[Schema], keep_codes: bool = False) -> Schema:
 def matrix_of(table: Table, schema: Schema) -> Any:
     """The table's values in the schema's order, with NaN for missing cells and unknown categories."""
     positions = _positions(table, schema)
-    if table.matrix is not None and (schema.numeric or on_device(table.matrix)):
+    if table.matrix is not None and schema.numeric:
         return table.matrix
+    if on_device(table.matrix):
+        pairs = zip(table.matrix.T, schema.features, strict=True)
+        return jnp.stack(
+            [_coded_in_jax(x, feature) if feature.numbers else x for x, feature in pairs], axis=1
+        )
     columns = [_conformed(table, position, f) for position, f in zip(positions, schema.features, strict=True)]
     return np.stack(columns).T
 
@@ -105,24 +122,19 @@ def _conformed(table: Table, position: int, feature: Feature) -> np.ndarray:
     column = _as_kind(table.column(position), feature)
     if column.kind != "category":
         return column.values
-    codes = [_code(label, feature) for label in column.labels]
+    codes = list(map(feature.code, column.labels))
     return recode(column.values, codes).astype(np.float32 if len(feature.categories) < 1 << 24 else float)
 
 
-def _code(label: object, feature: Feature) -> float:
-    """A number also matches the category that spells it another way, as when a CSV file turns "01" into 1."""
-    text = label_text(label)
-    if text in feature.codes or not isinstance(label, int | float):
-        return feature.codes.get(text, np.nan)
-    codes = feature.codes_by_number.get(_number_key(label), [np.nan])
-    if len(codes) > 1 or not feature.codes_by_number:
-        held = [feature.categories[int(code)] for code in codes] if len(codes) > 1 else feature.categories[:2]
-        raise ValueError(f"X's column {feature.name!r} held labels such as {held}, not the number {text}")
-    return codes[0]
-
-
-def _number_key(number: float) -> float:
-    return number if float(number).is_integer() else float(f"{number:.6g}")  # it may have been a float32
+def _coded_in_jax(x: Array, feature: Feature) -> Array:
+    """Numbers are labels, as they are on the host."""
+    codes, numbers = np.array(sorted(feature.numbers.items(), key=lambda pair: pair[1]), object).T
+    labels = numbers.astype(x.dtype)
+    for clash in np.flatnonzero(labels[1:] == labels[:-1])[:1]:
+        held = [feature.categories[code] for code in codes[clash : clash + 2]]
+        raise ValueError(f"an array of {x.dtype} cannot tell the labels {held} of {feature.name!r} apart")
+    place = jnp.searchsorted(labels, x).clip(max=len(labels) - 1)
+    return jnp.where(jnp.asarray(labels)[place] == x, jnp.asarray(codes.astype(x.dtype))[place], jnp.nan)
 
 
 def _as_kind(column: Column, feature: Feature) -> Column:
@@ -130,6 +142,10 @@ def _as_kind(column: Column, feature: Feature) -> Column:
         return column
     if feature.kind != "category":
         column = as_numbers(column)
+        if column.kind == "category" and feature.kind in ("number", "date"):
+            column = parsed(
+                column, feature.kind, f"X's column {feature.name!r} held {_HOLDS[feature.kind]}, but now"
+            )
     elif column.kind == "number":
         column = as_categories(column)
     if column.kind != feature.kind:

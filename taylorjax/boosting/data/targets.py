@@ -6,8 +6,9 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from taylorjax.inputs.columns import as_numbers, read_column
-from taylorjax.inputs.tables import as_series, named_columns
+from taylorjax.inputs.tables.columns import as_numbers, as_series, read_column
+from taylorjax.inputs.tables.table import named_columns
+from taylorjax.inputs.tables.text import as_meant
 
 
 def read_target(y: Any, rows: int | None, name: str = "y") -> Any:
@@ -50,6 +51,7 @@ def _read_numbers(data: Any, rows: int | None, name: str) -> np.ndarray:
         raise ValueError(f"{name} has {shape[0]} rows, but {rows} were expected from the other data")
     column = as_numbers(read_column(data if len(shape) == 1 else data.reshape(-1), name))
     if column.kind == "category":
+        as_meant(column, name)  # raises if a stray cell made text of numbers
         raise TypeError(
             f"{name} must hold numbers, but holds labels such as {column.labels[0]!r}. Number the classes from 0, "
             "or use taylorjax.estimators.BoostingClassifier"

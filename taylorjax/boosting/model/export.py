@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from taylorjax.boosting.data.schema import Feature
+from taylorjax.boosting.data.feature import Feature
 from taylorjax.boosting.model.contents import Contents
 from taylorjax.boosting.model.nodes import LEAF, Nodes, breadth_first
 from taylorjax.boosting.tree.layout import Binning

@@ -16,7 +16,7 @@ from taylorjax.boosting.model.contents import Contents
 from taylorjax.boosting.tree.layout import Binning, Trees
 from taylorjax.boosting.tree.protocol import Scorer
 from taylorjax.inputs.options import check_count
-from taylorjax.inputs.tables import on_device, read_table, table_of_one_row
+from taylorjax.inputs.tables.table import on_device, read_table, table_of_one_row
 from taylorjax.losses.loss import LINKS
 from taylorjax.program.tracing import is_tracer
 
@@ -61,7 +61,7 @@ class Forest:
         """The score F of each row, of shape (rows,) or (rows, outputs), from the first `trees` rounds.
 
         A single row, given as a vector or a dict, gets its score without the rows axis. Under `jit` and
-        `vmap`, X is a numeric array, with categories given by their place in `schema`.
+        `vmap`, X is a numeric array. A category is its label if that is a number, and else its place in `schema`.
         """
         rounds = self.rounds if trees is None else check_count("trees", trees, 0, self.rounds)
         if (table := table_of_one_row(X, len(self.schema.features))) is not None:

@@ -13,12 +13,13 @@ from typing import Any, get_args
 
 import numpy as np
 
-from taylorjax.boosting.data.schema import Feature, Schema
+from taylorjax.boosting.data.feature import Feature
+from taylorjax.boosting.data.schema import Schema
 from taylorjax.boosting.model.contents import Contents
 from taylorjax.boosting.model.nodes import live_nodes, parents
 from taylorjax.boosting.options import MAX_DEPTH, MAX_OUTPUTS
 from taylorjax.boosting.tree.layout import MISSING, NO_SPLIT, SET_BYTES, Binning, Trees
-from taylorjax.inputs.columns import Kind
+from taylorjax.inputs.tables.columns import Kind
 from taylorjax.losses.loss import LINKS
 
 MAGIC = b"TAYLORJX"
@@ -104,7 +105,9 @@ def _encode(forest: Contents) -> bytes:
         "history": {name: len(curve) for name, curve in forest.history.items()},
         "link": forest.link,
         "named": forest.schema.named,
-        "features": list(map(dataclasses.asdict, forest.schema.features)),
+        "features": [
+            {k: v for k, v in dataclasses.asdict(f).items() if v is not False} for f in forest.schema.features
+        ],
     }
     arrays = {
         "start": forest.start,
@@ -130,7 +133,10 @@ def _decode(header: Any, data: memoryview) -> Contents:
     }
     for name in ("start", "mixing", "value", "rows"):
         _require(np.isfinite(arrays[name]).all(), f"{name} is not finite")
-    features = tuple(Feature(f["name"], f["kind"], tuple(f["categories"])) for f in header["features"])
+    features = tuple(
+        Feature(f["name"], f["kind"], tuple(f["categories"]), f.get("ordered", False))
+        for f in header["features"]
+    )
     binning = Binning(*(arrays[name] for name in Binning._fields))
     _check_binning(binning, features)
     trees = _spread(Trees(*(arrays[name] for name in Trees._fields)), header["columns"])
@@ -165,7 +171,11 @@ def _check_header(header: Any) -> None:
             and feature["kind"] in get_args(Kind)
             and all(isinstance(category, str) for category in feature["categories"])
             and len(set(feature["categories"])) == len(feature["categories"])
-            and (feature["kind"] == "category") == bool(feature["categories"]),
+            and (feature["kind"] == "category") == bool(feature["categories"])
+            and (
+                feature.get("ordered", False) is False
+                or (feature["ordered"] is True and feature["categories"])
+            ),
             "a feature is malformed",
         )
     names = [feature["name"] for feature in header["features"]]

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from taylorjax.boosting.data.cluster import row_spec
 from taylorjax.boosting.train import rounds
-from taylorjax.boosting.train.objective import RowObjective, hessian_column
+from taylorjax.boosting.train.objective import RowObjective
 from taylorjax.boosting.train.rounds import Record
 from taylorjax.boosting.train.state import Fixed, Progress, Rows, Scores, full_sample
 from taylorjax.boosting.tree.growth import Plan
@@ -46,7 +46,8 @@ def summed_hessian(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array) -> Array
 
     def run(rows: Rows, F: Array) -> Array:
         def column(output: Array) -> Array:
-            change = hessian_column(rows.objective, _for_all(rows, F), output)
+            assert isinstance(rows.objective, RowObjective)
+            change = rows.objective.hessian_column(_for_all(rows, F), output)
             return plan.totals(change[0], change, change, rows.weight, full_sample(rows)).gradient
 
         return lax.map(column, jnp.arange(len(F)))

@@ -1,21 +1,22 @@
 """The user's loss as a program, and y in the form that it takes."""
 
+import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 
 from taylorjax.boosting.data.dataset import Dataset
 from taylorjax.boosting.data.targets import rows_of
 from taylorjax.boosting.options import MAX_OUTPUTS
 from taylorjax.inputs.options import check_count
+from taylorjax.inputs.whole_numbers import Convert, preferring_floats
 from taylorjax.losses.loss import Loss
-from taylorjax.program.contents import uses
+from taylorjax.program import indexing
+from taylorjax.program.derivatives import differentiable
 from taylorjax.program.freezing import Frozen, freeze
 from taylorjax.program.tracing import is_tracer
 
@@ -40,8 +41,10 @@ def read_criterion(loss: Loss, data: Dataset, outputs: int) -> tuple[Criterion, 
             ys = [part.y for part in parts]
             y = jax.tree.map(lambda *columns: np.concatenate(columns), *ys) if len(ys) > 1 else ys[0]
             traced, y = trace_loss(loss, y, outputs)
-            if outputs > 1 and uses(traced, "dynamic_slice", "gather"):
-                _check_indices(traced, y, outputs)
+            if indexing.may_overrun(traced) and _overruns(traced, y):
+                raise ValueError(
+                    f"the loss cannot take this y; number classes from 0 to outputs - 1. {indexing.ADVICE}"
+                )
             spans = slice(len(parts[0].weight)), slice(len(parts[0].weight), None)
             ys = [rows_of(y, span) for span in spans]
             parts = [part._replace(y=y) for part, y in zip(parts, ys, strict=False)]
@@ -66,17 +69,34 @@ def trace_loss(loss: Loss, y: Any, outputs: int) -> tuple[Frozen, Any]:
     rows = len(jax.tree.leaves(y)[0])
     leading = (rows,) if loss.couples_rows else ()
     score = jax.ShapeDtypeStruct((*leading, outputs) if outputs > 1 else leading, jnp.result_type(float))
-    errors = []
-    for form in [loss.prepare(y)] if loss.prepare else _forms(y):
-        form = jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False), form)
+
+    def attempt(given: Any, whole: type, convert: Convert) -> tuple[Frozen, Any]:
+        def column(path: tuple, x: np.ndarray) -> np.ndarray:
+            if not loss.prepare and not is_tracer(x):
+                x = convert(path, x, lambda: x.astype(whole) if _fits(x, whole) else None)
+            return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+
+        form = jax.tree.map_with_path(column, given)
         row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), form)
+        return freeze(loss.function, form if loss.couples_rows else row, score), form
+
+    # The loss may also expect a dict of one column as that column, or flags in place of 0 and 1.
+    shapes = (
+        [loss.prepare(y)]
+        if loss.prepare
+        else [*y.values(), y]
+        if isinstance(y, dict) and len(y) == 1
+        else [y]
+    )
+    errors = []
+    for given, whole in itertools.product(shapes, (int, bool)):
         try:
-            frozen = freeze(loss.function, form if loss.couples_rows else row, score)
+            frozen, form = preferring_floats(functools.partial(attempt, given, whole))
         except (TypeError, IndexError, KeyError, ValueError) as error:
             errors.append(error)
             continue
         _check_output(frozen.output, loss)
-        return frozen, form
+        return differentiable(frozen), form
     errors[0].add_note(
         f"The loss was called with F of shape {score.shape}, for outputs={outputs}, and "
         f"{'all of y' if loss.couples_rows else 'one row of y'}"
@@ -85,17 +105,14 @@ def trace_loss(loss: Loss, y: Any, outputs: int) -> tuple[Frozen, Any]:
     raise errors[0]
 
 
-def _forms(y: Any) -> Iterator[Any]:
-    """The ways in which a loss may expect y. Floats come first, as integers wrap around and overflow."""
-    for shape in [*y.values(), y] if isinstance(y, dict) and len(y) == 1 else [y]:
-        yield shape
-        if not is_tracer(jax.tree.leaves(shape)[0]):
-            yield jax.tree.map(lambda x: x.astype(int) if _is_whole(x) else x, shape)
-            yield jax.tree.map(lambda x: x.astype(bool) if np.isin(x, (0, 1)).all() else x, shape)
+def _fits(x: np.ndarray, whole: type) -> bool:
+    return bool(np.all(np.isin(x, (0, 1)) if whole is bool else (x == np.round(x)) & (np.abs(x) < 2**31)))
 
 
-def _is_whole(x: np.ndarray) -> bool:
-    return bool(np.all((x == np.round(x)) & (np.abs(x) < 2**31)))
+@jax.jit
+def _overruns(loss: Frozen, y: Any) -> Array:
+    F = jnp.full_like(loss.arguments[1], 0.5)  # inside the domain of more losses than zero is
+    return jax.vmap(lambda y: indexing.overruns(loss, y, F))(y).any()
 
 
 def _check_output(output: object, loss: Loss) -> None:
@@ -105,16 +122,3 @@ def _check_output(output: object, loss: Loss) -> None:
         raise ValueError(f"the loss must return a scalar for {what}, but returned {got}; sum its terms")
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise TypeError(f"the loss must return a float that varies smoothly with F, not {output.dtype}")
-
-
-def _check_indices(loss: Frozen, y: Any, outputs: int) -> None:
-    """JAX clamps an index that is out of range, so `F[y]` with classes from 1 would train on wrong labels."""
-    if message := _index_errors(loss, y, np.zeros(outputs, loss.arguments[1].dtype)).get():
-        raise ValueError(
-            f"the loss indexes past the end of an array; number classes from 0 to outputs - 1. {message}"
-        )
-
-
-@jax.jit
-def _index_errors(loss: Frozen, y: Any, F: Array) -> Any:
-    return checkify.checkify(lambda y: jax.vmap(loss, (0, None))(y, F), checkify.index_checks)(y)[0]

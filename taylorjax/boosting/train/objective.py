@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from taylorjax.program.derivatives import off_zero
+from taylorjax.program.derivatives import linearize, off_zero, value_and_grad
 from taylorjax.program.freezing import Frozen
 
 # With more outputs, Hessians are taken a column at a time, so that memory grows with outputs, not its square.
@@ -24,28 +24,38 @@ class RowObjective:
     y: Any
     mixing: Array | None = None
 
-    def losses(self, F: Array) -> Array:
-        return jax.vmap(self._row_loss, (0, 1))(self.y, F)
-
     def evaluate(self, F: Array) -> tuple[Array, Array, Array]:
         """Each row's loss, its gradient, and the diagonal of its Hessian."""
-        if len(F) <= FEW_OUTPUTS:
-            return jax.vmap(self._of_row, (0, 1), (0, 1, 1))(self.y, F)
-        (g, loss), times_hessian = jax.linearize(lambda F: _gradient(self, F), F)
+        return jax.vmap(self._of_row, (0, 1), (0, 1, 1))(self.y, F)
 
-        def diagonal(output: Array) -> Array:
-            return times_hessian(jnp.broadcast_to(_unit(F, output), F.shape))[0][output]
+    def slope(self, F: Array, output: int | Array, own: Array) -> Array:
+        """Each row's g for one output, when that output's scores are `own`. It is NaN outside the loss's domain."""
 
-        return loss, g, lax.map(diagonal, jnp.arange(len(F)))
+        def of_row(y: Any, F: Array, own: Array) -> Array:
+            loss, g = value_and_grad(self.loss, lambda own: self._row_loss(y, _with(F, output, own)), own)
+            return jnp.where(jnp.isfinite(loss), g, jnp.nan)
+
+        return jax.vmap(of_row, (0, 1, 0))(self.y, F, own)
+
+    def hessian_column(self, F: Array, output: Array) -> Array:
+        """How each row's gradient changes when one output rises."""
+
+        def of_row(y: Any, F: Array) -> Array:
+            return linearize(self.loss, functools.partial(self._row_loss, y), F)[2](_unit(F, output))
+
+        return jax.vmap(of_row, (0, 1), 1)(self.y, F)
 
     def _row_loss(self, y: Any, F: Array) -> Array:
-        return _apply(self.loss, self.loss, y, F, self.mixing)
+        F = F if self.mixing is None else (F[:, None] * self.mixing).sum(0)
+        return _apply(self.loss, y, F)
 
     def _of_row(self, y: Any, F: Array) -> tuple[Array, Array, Array]:
-        (loss, g), change = jax.linearize(functools.partial(jax.value_and_grad(self._row_loss, 1), y), F)
+        loss, g, times_hessian = linearize(self.loss, functools.partial(self._row_loss, y), F)
         if len(F) == 1:
-            return loss, g, change(jnp.ones(1))[1]
-        return loss, g, jnp.diag(jax.vmap(change)(jnp.eye(len(F)))[1])
+            return loss, g, times_hessian(jnp.ones(1))
+        if len(F) <= FEW_OUTPUTS:
+            return loss, g, jnp.diag(jax.vmap(times_hessian)(jnp.eye(len(F))))
+        return loss, g, lax.map(lambda output: times_hessian(_unit(F, output))[output], jnp.arange(len(F)))
 
 
 @jax.tree_util.register_dataclass
@@ -57,53 +67,39 @@ class CoupledObjective:
     sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     mixing: Array | None = None
 
-    def losses(self, F: Array) -> Array:
-        """Each part's loss, shared equally among its rows."""
-        shares, first = [], 0
-        for (loss, y), size in zip(self.parts, self.sizes, strict=True):
-            total = _apply(lambda y, F, loss=loss: loss(y, F.T), loss, y, F[:, first : first + size], None)
-            shares.append(jnp.full(size, total / size))
-            first += size
-        return jnp.concatenate([*shares, jnp.zeros(F.shape[1] - first)])
-
     def evaluate(self, F: Array) -> tuple[Array, Array, Array]:
-        """No cheap product gives this Hessian's diagonal, so it counts as zero: leaves come from a search."""
-        g, loss = _gradient(self, F)
-        return loss, g, jnp.zeros_like(g)
+        """Each part's loss is shared equally among its rows.
+
+        No cheap product gives this Hessian's diagonal, so it counts as zero: leaves come from a search.
+        """
+        losses, g, first = jnp.zeros(F.shape[1]), jnp.zeros_like(F), 0
+        for (loss, y), size in zip(self.parts, self.sizes, strict=True):
+            rows, first = slice(first, first + size), first + size
+            total, slopes = value_and_grad(loss, functools.partial(_apply, loss, y), F[:, rows])
+            losses, g = losses.at[rows].set(total / size), g.at[:, rows].set(slopes)
+        return losses, g, jnp.zeros_like(g)
+
+    def slope(self, F: Array, output: int | Array, own: Array) -> Array:
+        losses, g, _ = self.evaluate(_with(F, output, own))
+        return jnp.where(jnp.isfinite(losses), g[output], jnp.nan)
 
 
 Objective = RowObjective | CoupledObjective
 
 
-def slope(objective: Objective, F: Array, output: int | Array, own: Array) -> Array:
-    """Each row's g for one output, when that output's scores are `own`. It is NaN outside the loss's domain."""
-    others = jnp.arange(len(F))[:, None] != output
-    losses, pull_back = jax.vjp(
-        lambda own: objective.losses(jnp.where(others, F, own) if len(F) > 1 else own[None]), own
+def _unit(F: Array, output: int | Array) -> Array:
+    return (jnp.arange(len(F)) == output).astype(F.dtype)
+
+
+def _with(F: Array, output: int | Array, own: Array) -> Array:
+    """F with one output's scores replaced."""
+    return (
+        jnp.where((jnp.arange(len(F)) == output).reshape(-1, *[1] * own.ndim), own, F)
+        if len(F) > 1
+        else own[None]
     )
-    return jnp.where(jnp.isfinite(losses), pull_back(jnp.ones_like(losses))[0], jnp.nan)
 
 
-def hessian_column(objective: Objective, F: Array, output: Array) -> Array:
-    """How each row's gradient changes when one output rises in all rows."""
-    direction = jnp.broadcast_to(_unit(F, output), F.shape)
-    return jax.jvp(lambda F: _gradient(objective, F)[0], (F,), (direction,))[1]
-
-
-def _gradient(objective: Objective, F: Array) -> tuple[Array, Array]:
-    def total(F: Array) -> tuple[Array, Array]:
-        losses = objective.losses(F)
-        return losses.sum(), losses
-
-    return jax.grad(total, has_aux=True)(F)
-
-
-def _unit(F: Array, output: Array) -> Array:
-    return (jnp.arange(len(F)) == output).astype(F.dtype)[:, None]
-
-
-def _apply(function: Any, loss: Frozen, y: Any, F: Array, mixing: Array | None) -> Array:
-    if mixing is not None:
-        F = (F[:, None] * mixing).sum(0)
+def _apply(loss: Frozen, y: Any, F: Array) -> Array:
     F = off_zero(F.astype(loss.arguments[1].dtype))
-    return function(y, F[0] if len(F) == 1 else F).astype(jnp.float64)
+    return loss(y, F[0] if len(F) == 1 else F.T).astype(jnp.float64)

@@ -132,7 +132,7 @@ def _check_finite(data: Dataset, scores: Scores, totals: Totals) -> None:
                 if not np.isfinite(loss[span][bad]):
                     raise ValueError(f"the loss is {loss[span][bad]} at {where}, and at every F tried")
                 raise ValueError(
-                    f"the loss is finite but its gradient is NaN or infinite at {where}. Common causes: a NaN "
-                    "in the unused branch of jnp.where, xlogy(0, 0), and sqrt or norm at 0"
+                    f"the loss is finite but its gradient is NaN or infinite at {where}, as that of "
+                    "sqrt or norm is at 0"
                 )
     raise ValueError("the loss or its derivatives overflow when summed over the rows; rescale y or the loss")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from taylorjax.boosting.train.objective import RowObjective, slope
+from taylorjax.boosting.train.objective import RowObjective
 from taylorjax.boosting.train.state import Round, needs_damping
 from taylorjax.boosting.tree import formulas
 from taylorjax.boosting.tree.growth import Leaves, Plan, grow, newton_leaves
@@ -66,7 +66,7 @@ def _damp(plan: Plan, now: Round, newton: _Expansion, output: int | Array) -> _E
     if isinstance(now.rows.objective, RowObjective):
         # At a kink, autodiff's g depends on how the loss is spelt. Its mean on both sides does not.
         F, width = now.scores.F, now.progress.blur[output]
-        left, right = (slope(now.rows.objective, F, output, F[output] + shift) for shift in (-width, width))
+        left, right = (now.rows.objective.slope(F, output, F[output] + shift) for shift in (-width, width))
         mean = (left + right) / 2
         g = jnp.where(jnp.isfinite(mean), mean, g)
         steepness = plan.totals(g, g[None], g[None], now.rows.weight, now.sample).slope[0]
@@ -107,7 +107,7 @@ def _leaf_gradients(
 
     def gradient_at(value: Array) -> Array:
         moved = plan.kernels.add_leaves(now.scores.F[output][None], value[None], leaf[None])[0]
-        g = slope(now.rows.objective, now.scores.F, output, moved)
+        g = now.rows.objective.slope(now.scores.F, output, moved)
         return plan.leaf_sums(leaf[None], g[None], (g, g), now.sample, jnp.full((1, 2), steepness))[0, :, 0]
 
     return gradient_at

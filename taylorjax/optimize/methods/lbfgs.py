@@ -61,7 +61,7 @@ class LBFGS:
     ) -> tuple[Array, _Memory]:
         step = trial.theta - point.theta
         promised = -dot(problem.slope(point), step)
-        fall = decrease(point, trial, loss_noise(problem, point, course, jnp.abs(memory.curvature)))
+        fall = decrease(problem, point, trial, loss_noise(problem, point, course, jnp.abs(memory.curvature)))
         accepted = problem.usable(trial) & (promised > 0) & (fall > 1e-4 * promised)
         change = only(step != 0, trial.gradient - point.gradient)
         curvature = jnp.where(accepted, ratio(dot(change, step), dot(step, step)), memory.curvature)

@@ -51,7 +51,7 @@ class NewtonCG:
     def review(
         self, problem: Problem, memory: _Memory, point: Point, trial: Point, course: Course, fresh: Array
     ) -> tuple[Array, _Memory]:
-        fall = decrease(point, trial, loss_noise(problem, point, course, memory.scale**2))
+        fall = decrease(problem, point, trial, loss_noise(problem, point, course, memory.scale**2))
         agreement = memory.ball.agreement(problem, trial, fall)
         accepted, ball = memory.ball.reviewed(agreement, fresh)
         return accepted, memory._replace(ball=ball)

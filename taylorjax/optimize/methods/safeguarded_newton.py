@@ -75,7 +75,7 @@ class SafeguardedNewton:
     ) -> tuple[Array, _Memory]:
         free, step = problem.free(point), trial.theta - point.theta
         before, after = (only(free, jnp.abs(diagonal(p.hessian))) for p in (point, trial))
-        fall = decrease(point, trial, stopping.loss_noise(problem, point, course, before))
+        fall = decrease(problem, point, trial, stopping.loss_noise(problem, point, course, before))
         agreement = memory.ball.agreement(problem, trial, fall)
         accepted, ball = memory.ball.reviewed(agreement, fresh)
         undamped = memory.decrement < jnp.inf

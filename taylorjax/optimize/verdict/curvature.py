@@ -80,7 +80,8 @@ def _newton_among(problem: Problem, point: Point, basis: Array) -> tuple[Array, 
 
     Products with the weak directions themselves keep the digits that the matrix's large entries swamp.
     """
-    images = jax.vmap(problem.hessian_product(point.theta, problem.free(point)))(basis)
+    product = problem.hessian_product(point.theta, problem.free(point))
+    images = jax.vmap(product)(basis) if problem.function.program.modes.are_usual else lax.map(product, basis)
     h = jnp.dot(basis, images.T, precision="highest")
     unit = ratio(1, jnp.sqrt(jnp.abs(diagonal(h))))
     values, vectors = jnp.linalg.eigh(jnp.nan_to_num(h * unit * unit[:, None]))

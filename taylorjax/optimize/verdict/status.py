@@ -26,7 +26,8 @@ _MESSAGES = {
     Status.CONVERGED: "Converged to a local minimum.",
     Status.MAX_STEPS: (
         "Ran out of steps before converging. Raise max_steps or continue from result.theta. With a fixed "
-        "step size, try another one (too small crawls, too large cycles) or use tj.Newton()."
+        "step size, try another one (too small crawls, too large cycles) or use tj.Newton(). If the loss runs a "
+        "solver, tighten that solver's tolerance."
     ),
     Status.NOT_A_MINIMUM: (
         "The steps led to a point where the gradient is zero but which is not a minimum: a maximum, a saddle "
@@ -40,12 +41,10 @@ _MESSAGES = {
     Status.STALLED: (
         "Stalled: no step makes progress, yet the point cannot be confirmed as a minimum. The loss may have "
         "a kink (abs, max), be flat or noisy here, or be undefined just beyond. Smooth it, give its domain "
-        "as bounds, use float64, or try another start or step size."
+        "as bounds, use float64, tighten the tolerance of any solver in it, or try another start or step size."
     ),
     Status.BAD_START: (
-        "Bad start: the loss or its derivatives are not finite at theta0. Start inside the loss's domain and "
-        "check the data for NaN. A finite loss can have NaN derivatives: look for a dead jnp.where branch, "
-        "xlogy(0, 0), or sqrt or norm at 0. Traced options and bounds that are out of range also end here."
+        "Bad start: the loss or a derivative is not finite at theta0, or a traced option is out of range."
     ),
 }
 

@@ -12,6 +12,10 @@ from jax import Array
 from taylorjax.optimize.linalg.dense import diagonal, dot, ratio
 from taylorjax.optimize.problem import Point, Problem, only, only_block
 
+# The relative error allowed for in a loss that runs a solver. It only decides when the gradient judges a step in
+# place of the loss. Fits of ODEs converge with it at solver tolerances of up to 1e-4.
+SOLVER_ERROR = 1e-6
+
 
 class Course(NamedTuple):
     """What the run so far says about the problem's scales."""
@@ -46,9 +50,10 @@ def loss_noise(problem: Problem, point: Point, course: Course, curvature: Array)
     return 8 * problem.eps * (size + cancelled)
 
 
-def decrease(point: Point, trial: Point, noise: Array) -> Array:
+def decrease(problem: Problem, point: Point, trial: Point, noise: Array) -> Array:
     """How far the loss fell. Where its values cannot tell, integrate the gradient, which has no constant."""
     step = trial.theta - point.theta
+    noise = noise * max(1, SOLVER_ERROR / problem.eps) if problem.is_iterative else noise
     integral = -dot(jnp.where(step == 0, 0, point.gradient + trial.gradient), step) / 2
     difference = point.loss - trial.loss
     hidden = (jnp.abs(difference) <= noise) & (jnp.abs(integral) <= 2 * noise)

@@ -18,7 +18,7 @@ from taylorjax.boosting.kernels.cpu import CpuKernels, compiling, ffi
 from taylorjax.boosting.kernels.portable import PortableKernels
 from taylorjax.boosting.train import compiled
 from taylorjax.boosting.tree.layout import MISSING, Binning, Growth
-from taylorjax.inputs.tables import read_table
+from taylorjax.inputs.tables.table import read_table
 
 
 def mixed_table(rows=6000, numbers=9):

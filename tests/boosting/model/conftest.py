@@ -11,11 +11,14 @@ def forest(request, forests):
 
 @pytest.fixture(scope="session")
 def coded(table):
-    """`coded(forest)` is the table as numbers, with categories by their place in the forest's schema."""
+    """`coded(forest)` is the table as numbers, with categories by their place in the forest's schema.
 
-    def code(forest):
+    With `labels`, those that are numbers stay themselves, as `predict` takes them.
+    """
+
+    def code(forest, labels=False):
         X = table[0].copy()
-        for feature in forest.schema.features[2:]:
+        for feature in forest.schema.features[2 : 3 if labels else 4]:
             X[feature.name] = [feature.codes.get(str(label), np.nan) for label in X[feature.name]]
         return X.to_numpy(float)
 

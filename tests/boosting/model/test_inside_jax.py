@@ -8,7 +8,7 @@ import taylorjax as tj
 @pytest.mark.parametrize("name", ["continued", "mixed", "no trees"])
 def test_scores_under_jit_and_vmap(forests, table, coded, name):
     forest = forests[name]
-    X, expected = coded(forest)[:50], forest.predict(table[0][:50])
+    X, expected = coded(forest, labels=True)[:50], forest.predict(table[0][:50])
     np.testing.assert_allclose(jax.jit(tj.Forest.predict)(forest, X), expected, atol=1e-12)
     np.testing.assert_allclose(jax.jit(jax.vmap(forest.predict))(X), expected, atol=1e-12)
 

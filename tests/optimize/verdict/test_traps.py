@@ -47,7 +47,7 @@ LOSSES = {
     "far well": one(lambda x: -jnp.exp(-((x - 3) ** 2))),
     "date": one(lambda x: jnp.sum(jnp.log1p((x - 1.7e9 - np.array([-1, 0.25, 1.5])) ** 2))),
     "nearly linear": one(lambda x: jnp.logaddexp(x - 3, 3 - x)),
-    "dead branch": one(lambda x: jnp.where(x > 0, jnp.sqrt(x), x**2)),
+    "cusp": one(lambda x: jnp.sqrt(jnp.abs(x + 1))),
     "underflow": one(lambda x: jnp.log(jnp.exp(x) + jnp.exp(2 * x)) - 1.5 * x),
     "pole": one(lambda x: jnp.log(jnp.maximum(x, 0))),
     "ratio": lambda x, y: (x / y - 2) ** 2,
@@ -145,11 +145,11 @@ def test_kinks_and_plateaus_are_no_success(name, start, method):
 
 
 @methods
-@pytest.mark.parametrize("name", ["log barrier", "dead branch"])
-def test_a_bad_start_ends_at_once(name, method):
+@pytest.mark.parametrize(("name", "cause"), [("log barrier", "loss is NaN"), ("cusp", "respect to theta[0]")])
+def test_a_bad_start_ends_at_once(name, cause, method):
     result = solve(name, [-1, 0], method)
     assert (result.status, result.steps, list(result.theta)) == (Status.BAD_START, 0, [-1, 0])
-    assert "jnp.where" in result.message
+    assert cause in result.message
 
 
 def test_a_curved_valley_that_falls_for_ever_is_no_success():

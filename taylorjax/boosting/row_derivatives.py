@@ -1,5 +1,6 @@
 """Each observation's g and h, for users to look at."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import Array, lax
 from taylorjax.boosting.data.targets import read_target
 from taylorjax.boosting.train.criterion import trace_loss
 from taylorjax.losses.loss import as_loss
-from taylorjax.program.derivatives import off_zero
+from taylorjax.program.derivatives import hessian, linearize, off_zero
 from taylorjax.program.freezing import Frozen
 from taylorjax.program.tracing import is_traced
 
@@ -41,15 +42,20 @@ def row_derivatives(loss: Callable, y: Any, F: Any) -> tuple[Array, Array]:
 
 @jax.jit
 def _separate_derivatives(loss: Frozen, y: Any, F: Array) -> tuple[Array, Array]:
-    F = off_zero(F)
-    return jax.vmap(jax.grad(loss, 1))(y, F), jax.vmap(jax.hessian(loss, 1))(y, F)
+    def of_row(y: Any, F: Array) -> tuple[Array, Array]:
+        _, g, h = hessian(loss, lambda flat: loss(y, flat.reshape(F.shape)), F.ravel())
+        return g.reshape(F.shape), h.reshape(F.shape * 2)
+
+    return jax.vmap(of_row)(y, off_zero(F))
 
 
 @jax.jit
 def _coupled_derivatives(loss: Frozen, y: Any, F: Array) -> tuple[Array, Array]:
-    g, times_hessian = jax.linearize(jax.grad(lambda F: loss(y, F)), off_zero(F))
+    _, g, times_hessian = linearize(loss, functools.partial(loss, y), off_zero(F))
 
     def block(row: Array) -> Array:
-        return jax.jacfwd(lambda own: times_hessian(jnp.zeros_like(F).at[row].set(own))[row])(F[row])
+        basis = jnp.eye(F[0].size, dtype=F.dtype).reshape(-1, *F.shape[1:])
+        columns = jax.vmap(lambda own: times_hessian(jnp.zeros_like(F).at[row].set(own))[row])(basis)
+        return columns.reshape(F.shape[1:] * 2)
 
     return g, lax.map(block, jnp.arange(len(F)), batch_size=16)

@@ -1,8 +1,9 @@
-"""A user's table, whatever holds it, and the order of its rows."""
+"""A user's table, whatever holds it."""
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from jax import Array
 
-from taylorjax.inputs.columns import Column, float_type, read_column
+from taylorjax.inputs.tables.columns import Column, as_series, float_type, read_column
 from taylorjax.program.tracing import is_tracer
 
 
@@ -21,7 +22,7 @@ class Table:
     rows: int
     names: tuple[str, ...] | None
     matrix: Any = None
-    sources: Sequence[Any] = ()
+    sources: Any = ()
     read: dict[int, Column] = dataclasses.field(default_factory=dict)
 
     @property
@@ -30,10 +31,12 @@ class Table:
 
     def column(self, index: int) -> Column:
         if index not in self.read:
-            source = self.sources[index] if self.matrix is None else self.matrix[:, index]
-            name = self.names[index] if self.names else index
-            self.read[index] = read_column(source, f"X's column {name!r}")
+            source = self.sources[index] if len(self.sources) else self.matrix[:, index]
+            self.read[index] = read_column(source, self.title(index))
         return self.read[index]
+
+    def title(self, index: int) -> str:
+        return f"X's column {self.names[index] if self.names else index!r}"
 
 
 def named_columns(data: Any) -> dict[Any, Any] | None:
@@ -45,15 +48,12 @@ def named_columns(data: Any) -> dict[Any, Any] | None:
         return {name: as_series(column) for name, column in data.items()}
     if isinstance(data, np.ndarray):
         return {name: data[name] for name in data.dtype.names} if data.dtype.names else None
+    if type(data).__name__ == "RecordBatch":
+        data = sys.modules["pyarrow"].table(data)
     frame = nw.from_native(data, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise TypeError("got a lazy frame; call its .collect() first")
     return frame.to_dict() if isinstance(frame, nw.DataFrame) else None
-
-
-def as_series(data: Any) -> Any:
-    """A narwhals series if `data` is some library's series, and otherwise `data`."""
-    return nw.from_native(data, series_only=True, pass_through=True)
 
 
 def read_table(X: Any) -> Table:
@@ -70,7 +70,8 @@ def read_table(X: Any) -> Table:
     array = array[:, None] if array.ndim == 1 else array
     if array.dtype.kind in "OUSTMmc" or np.ma.isMaskedArray(array):
         return _from_columns([_parsed(column) for column in array.T], None)
-    return Table(len(array), None, array.astype(float_type(array.dtype), copy=False))
+    whole = array.T if array.dtype.kind in "iu" and not on_device(array) else ()
+    return Table(len(array), None, array.astype(float_type(array.dtype), copy=False), whole)
 
 
 def on_device(array: object) -> bool:
@@ -102,18 +103,6 @@ def _parsed(column: Any) -> np.ndarray:
         return column.astype(float) if column.dtype.kind in "US" else column
     except ValueError:
         return column
-
-
-def check_same_order(X: Any, other: Any, name: str) -> None:
-    """Rows pair up by position, which is ambiguous if pandas labels the same rows in two orders."""
-    first, second = getattr(X, "index", X), getattr(other, "index", other)
-    if not (hasattr(first, "get_indexer") and hasattr(second, "get_indexer")) or first.equals(second):
-        return
-    if first.is_unique and second.is_unique and first.isin(second).all():
-        raise ValueError(
-            f"{name} has X's index in another order. Pass {name}.loc[X.index] to pair rows by label, or "
-            f"{name}.set_axis(X.index) to pair them by position"
-        )
 
 
 def table_of_one_row(X: Any, features: int) -> Any:

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import numbers
+import sys
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -21,26 +22,40 @@ class Column(NamedTuple):
     kind: Kind
     values: np.ndarray
     labels: tuple[Hashable, ...] = ()
+    declared: bool = False  # its type says that it is categorical, whatever the labels look like
+    ordered: bool = False  # and that the labels rise in this order
+    whole: np.ndarray | None = None  # integers as they came, since floats lose the digits of long ids
 
 
 def read_column(data: Any, name: str) -> Column:
-    """Read a narwhals series, or anything that NumPy can make one-dimensional."""
+    """Read any library's series, or anything that NumPy can make one-dimensional."""
+    data = as_series(data)
     column = _from_series(data, name) if isinstance(data, nw.Series) else _from_array(data, name)
     empty = not len(column.values) or (np.isnan(column.values[0]) and np.isnan(column.values).all())
     return Column("empty", column.values) if empty else column
+
+
+def as_series(data: Any) -> Any:
+    """A narwhals series if `data` is some library's series or typed array, and otherwise `data`."""
+    library = type(data).__module__.partition(".")[0]
+    if library == "pandas" and getattr(data, "ndim", None) == 1 and not hasattr(data, "iloc"):
+        data = sys.modules[library].Series(data)  # NumPy would drop the type of a Categorical or an Index
+    elif library == "pyarrow" and isinstance(data, sys.modules[library].Array):
+        data = sys.modules[library].chunked_array([data])
+    return nw.from_native(data, series_only=True, pass_through=True)
 
 
 def label_text(value: Any) -> str:
     """A category's identity. 3, 3.0 and "3" are one category, as are True and 1."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    if _is_number(value):
+    if is_number(value):
         return str(int(value)) if float(value).is_integer() else repr(float(value))
     return str(value)
 
 
 def as_numbers(column: Column) -> Column:
-    """A column of categories that are all numbers or times, as those; any other column unchanged."""
+    """A column of labels that are all numbers or times, as those; any other column unchanged."""
     kinds = set(map(_kind_of, column.labels))
     if len(kinds) != 1 or "category" in kinds:
         return column
@@ -50,7 +65,8 @@ def as_numbers(column: Column) -> Column:
 def as_categories(column: Column) -> Column:
     """A column of numbers as categories."""
     present = ~np.isnan(column.values)
-    labels, codes = np.unique(column.values[present], return_inverse=True)
+    exact = column.values if column.whole is None else column.whole
+    labels, codes = np.unique(exact[present], return_inverse=True)
     values = np.full(len(present), np.nan)
     values[present] = codes
     return Column("category", values, tuple(labels.tolist()))
@@ -74,12 +90,28 @@ def _from_series(series: nw.Series, name: str) -> Column:
         return Column("date", series.dt.timestamp("us").cast(nw.Float64).to_numpy())
     if dtype == nw.Duration:
         return _from_array(series.to_numpy(), name)
+    if (levels := _levels(series)) is not None:
+        column, place = _factorized(series.to_list(), name), {level: i for i, level in enumerate(levels)}
+        return Column(
+            "category", recode(column.values, [place[x] for x in column.labels]), levels, True, True
+        )
     if series.implementation.is_pandas() and dtype != nw.Object:
         codes, labels = series.to_native().factorize()
         column = Column("category", np.where(codes < 0, np.nan, codes), tuple(labels.tolist()))
     else:
         column = _factorized(series.to_list(), name)
-    return column if dtype in (nw.Categorical, nw.Enum) else _inferred(column, name)
+    return column._replace(declared=True) if dtype in (nw.Categorical, nw.Enum) else _unmixed(column, name)
+
+
+def _levels(series: nw.Series) -> tuple[Hashable, ...] | None:
+    """The labels of an ordered categorical, from the lowest up."""
+    if series.dtype not in (nw.Categorical, nw.Enum) or (
+        series.dtype != nw.Enum and series.implementation.is_polars()
+    ):
+        return None
+    if not nw.is_ordered_categorical(series):
+        return None
+    return tuple(getattr(series.dtype, "categories", None) or series.cat.get_categories().to_list())
 
 
 def _from_array(data: Any, name: str) -> Column:
@@ -96,7 +128,8 @@ def _from_array(data: Any, name: str) -> Column:
         case "O" | "U" | "S" | "T":
             column = _from_objects(array.tolist(), name)
         case _:
-            column = Column("number", array.astype(float_type(array.dtype), copy=False))
+            whole = array if array.dtype.kind in "iu" else None
+            column = Column("number", array.astype(float_type(array.dtype), copy=False), whole=whole)
     if np.ma.isMaskedArray(data):
         return column._replace(values=np.where(np.ma.getmaskarray(data), np.nan, column.values))
     return column
@@ -108,7 +141,7 @@ def float_type(dtype: np.dtype) -> type:
 
 
 def _from_objects(items: list[Hashable], name: str) -> Column:
-    return _inferred(_factorized(items, name), name)
+    return _unmixed(_factorized(items, name), name)
 
 
 def _factorized(items: list[Hashable], name: str) -> Column:
@@ -123,8 +156,8 @@ def _factorized(items: list[Hashable], name: str) -> Column:
     return Column("category", np.fromiter(map(codes.__getitem__, items), float, len(items)), labels)
 
 
-def _inferred(column: Column, name: str) -> Column:
-    """Python objects are numbers or times if they all are, and categories if none is."""
+def _unmixed(column: Column, name: str) -> Column:
+    """Python objects are numbers or times if they all are (see `as_numbers`), and categories if none is."""
     examples = {_kind_of(label): label for label in column.labels}
     if len(examples) > 1:
         first, second = list(examples.values())[:2]
@@ -132,28 +165,28 @@ def _inferred(column: Column, name: str) -> Column:
             f"{name} mixes kinds of value, such as {first!r} and {second!r}. Write missing cells as NaN or "
             "None, or make the whole column strings to use it as categories"
         )
-    return as_numbers(column)
+    return column
 
 
 def _is_missing(item: object) -> bool:
     return item is None or type(item).__name__ == "NAType" or item != item
 
 
-def _is_number(item: object) -> bool:
+def is_number(item: object) -> bool:
     return isinstance(item, numbers.Real | decimal.Decimal | np.bool_)
 
 
 def _kind_of(item: object) -> Kind:
-    if isinstance(item, datetime.date | np.datetime64):
+    if isinstance(item, datetime.date | np.datetime64) or hasattr(item, "start_time"):  # a pandas period
         return "date"
     if isinstance(item, datetime.timedelta | datetime.time | np.timedelta64):
         return "duration"
-    return "number" if _is_number(item) else "category"
+    return "number" if is_number(item) else "category"
 
 
 def _as_float(item: Any) -> float:
-    match item:
-        case datetime.datetime():
+    match getattr(item, "start_time", item):
+        case datetime.datetime() as item:
             return (item.replace(tzinfo=item.tzinfo or datetime.UTC) - _EPOCH) / _MICROSECOND
         case datetime.date():
             return _as_float(datetime.datetime.combine(item, datetime.time()))

@@ -1,0 +1,1 @@
+"""Tables and their columns, whatever holds them, and the order of their rows."""

@@ -1,0 +1,118 @@
+"""Derivatives that exist though plain autodiff gives NaN. The truth is the same loss without the entries at fault."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.scipy.special import xlogy
+
+import taylorjax as tj
+from taylorjax.program.derivatives import differentiable
+from taylorjax.program.freezing import freeze
+
+DOSE = np.array([0, 0.5, 1, 2, 0, 4, 9])
+GAPS = np.where(DOSE == 0, np.nan, DOSE)
+with np.errstate(divide="ignore"):
+    LOG_DOSE = np.log(DOSE)
+
+
+def in_a_scan(term):
+    return lambda p, x: lax.scan(lambda total, x: (total + term(p, x), None), 0.0, x)[0]
+
+
+def hill(p, x):
+    return 1 / (1 + (x / p[0]) ** p[1])
+
+
+# Each is a sum over x, whose terms at a dose of zero are constant.
+TERMS = {
+    "hill": hill,
+    "inverted": lambda p, x: p[0] / (1 + (p[0] / x) ** p[1]),
+    "log-logistic": lambda p, x: jax.nn.sigmoid(p[1] * (jnp.log(x) - p[0])),
+    "probit": lambda p, x: jax.scipy.stats.norm.cdf(p[1] * jnp.log(x / p[0])),
+    "weibull": lambda p, x: jnp.exp(-((x * p[0]) ** p[1])),
+    "root": lambda p, x: jnp.sqrt(p[0] * x + (p[1] * x) ** 2),
+    "arrhenius": lambda p, x: p[0] * jnp.exp(-p[1] / x),
+    "dead log": lambda p, x: jnp.where(x > 0, p[0] * jnp.log(p[1] * x), 0),
+    "dead quotient": lambda p, x: jnp.where(x == 0, 1, jnp.sin(p[0] * x) / (p[1] * x)),
+    "dead root": lambda p, x: jnp.where(x > 0.1, jnp.sqrt(x - p[0] / 10) * p[1], 0),
+    "xlogy": lambda p, x: xlogy(x * p[0], x * p[1]),
+    "modulus": lambda p, x: jnp.abs(x * (p[0] + 1j * p[1])),
+    "jitted": jax.jit(hill),
+    "scan": in_a_scan(hill),
+    "cond": lambda p, x: lax.cond(p[0] > 0, hill, lambda p, x: p[0] * x, p, x),
+}
+P = jnp.array([1.3, 0.7])
+
+
+def derivatives(fn):
+    function = differentiable(freeze(fn, P))
+    return jax.jit(lambda f: (jax.grad(f)(P), jax.jacfwd(f)(P), jax.hessian(f)(P)))(function)
+
+
+def assert_derivatives(fn, clean):
+    for found, truth in zip(derivatives(fn), (jax.grad, jax.grad, jax.hessian), strict=True):
+        np.testing.assert_allclose(found, jax.jit(truth(clean))(P), rtol=1e-10, atol=1e-13, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_a_dose_of_zero(name):
+    def loss(x):
+        return lambda p: jnp.sum(TERMS[name](p, jnp.asarray(x)))
+
+    assert name == "modulus" or not np.isfinite(jax.jit(jax.hessian(loss(DOSE)))(P)).all()
+    assert_derivatives(loss(DOSE), loss(DOSE[DOSE > 0]))
+
+
+def test_gaps_and_infinities_in_the_data():
+    def masked(y):
+        return lambda p: jnp.sum(jnp.where(np.isnan(y), 0, ((y - p[0]) / p[1]) ** 2))
+
+    def logistic(x):
+        return lambda p: jnp.sum(jnp.tanh(p[1] * (x - p[0])))
+
+    assert_derivatives(masked(GAPS), masked(DOSE[DOSE > 0]))
+    assert_derivatives(logistic(LOG_DOSE), logistic(LOG_DOSE[DOSE > 0]))
+
+
+def test_the_diagonal_of_distances():
+    def distances(p):
+        points = jnp.stack([DOSE[1:4] * p[0], DOSE[1:4] ** p[1]], axis=1)
+        return points[:, None] - points
+
+    i, j = np.triu_indices(3, 1)
+    assert_derivatives(
+        lambda p: jnp.linalg.norm(distances(p), axis=2).sum(),
+        lambda p: 2 * jnp.linalg.norm(distances(p)[i, j], axis=1).sum(),
+    )
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda p: jnp.sqrt(p[0] - 1.3) ** 2,
+        lambda p: jnp.exp(xlogy(p[1] / 0.7, p[0] - 1.3)),
+        lambda p: jnp.exp(jnp.log(p[0] - 1.3) + p[1]),
+        lambda p: jnp.sqrt(p[0] - 1.3),
+    ],
+)
+def test_a_point_that_is_singular_by_chance_gets_no_made_up_derivative(fn):
+    assert not any(np.isfinite(found).all() for found in derivatives(fn))
+
+
+def test_fits_plainly_under_vmap_and_by_boosting():
+    def fit(y):
+        return tj.least_squares(lambda p, x: hill(p, x) - y, [1, 1], (DOSE,), covariance=True)
+
+    y = hill(P, DOSE)
+    for result in fit(y), jax.vmap(fit)(y[None]):
+        assert (
+            np.all(result.success) and np.allclose(result.theta, P) and np.isfinite(result.covariance).all()
+        )
+
+    def deviance(y, F):
+        return jnp.where(y > 0, y * jnp.log(y / jnp.exp(F)), 0) - y + jnp.exp(F)
+
+    forest = tj.boost(deviance, np.arange(8) // 4, [0, 0, 1, 3, 0, 4, 8, 4], rounds=200, max_depth=1)
+    np.testing.assert_allclose(np.exp(forest.predict([0, 1])), [1, 4], rtol=1e-4)
