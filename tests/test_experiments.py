@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import integrate, optimize
 from sklearn.linear_model import GammaRegressor, LogisticRegression
 from sklearn.metrics import log_loss
 
@@ -69,3 +70,20 @@ def test_prediction_intervals_cover_and_follow_the_spread(script):
     coverage, correlation = script("prediction_intervals").main(rows=2000)
     assert coverage == pytest.approx(0.9, abs=0.04)
     assert correlation > 0.9
+
+
+def test_the_ode_fit_is_scipys(script):
+    ode_fit = script("ode_fit")
+    fit, counts = ode_fit.main(), ode_fit.simulate()
+
+    def logs(_, birth, predation, death, conversion, *first):
+        def slopes(t, n):
+            return n * [birth - predation * n[1], conversion * n[0] - death]
+
+        return np.log(
+            integrate.solve_ivp(slopes, (0, 20), first, "DOP853", ode_fit.YEARS, rtol=1e-11, atol=1e-11).y.T
+        ).ravel()
+
+    theta, covariance = optimize.curve_fit(logs, None, np.log(counts).ravel(), ode_fit.START)
+    np.testing.assert_allclose(fit.theta, theta, rtol=1e-4)
+    np.testing.assert_allclose(fit.standard_errors, np.sqrt(covariance.diagonal()), rtol=1e-3)

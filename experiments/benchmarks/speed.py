@@ -15,13 +15,14 @@ from pathlib import Path
 PACKAGES = [
     "jax",
     "numba",
-    "xgboost-cpu",
+    "xgboost",
     "lightgbm",
     "scikit-learn",
     "catboost",
     "scipy",
     "optimistix",
     "optax",
+    "diffrax",
 ]
 
 
@@ -37,7 +38,12 @@ def main():
         ", ".join(f"{name} {version(name)}" for name in PACKAGES),
         flush=True,
     )
-    for script, data in [("speed_boost", "tabular"), ("speed_minimize", "nist"), ("speed_sweep", None)]:
+    for script, data in [
+        ("speed_boost", "tabular"),
+        ("speed_minimize", "nist"),
+        ("speed_sweep", None),
+        ("speed_ode", None),
+    ]:
         options = [f"--{data}", folders[data]] if folders.get(data) else []
         subprocess.run([sys.executable, Path(__file__).with_name(f"{script}.py"), *options], check=True)
 
