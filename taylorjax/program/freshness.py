@@ -131,6 +131,10 @@ class _Describer(pickle.Pickler):
             held = thing.fget
         elif isinstance(thing, types.MethodType):
             held = thing.__func__, thing.__self__
+        elif (
+            type(thing).__module__ == "taylorjax.program.freezing"
+        ):  # traced already, so its data cannot go stale
+            held = hash(getattr(thing, "program", thing))
         elif is_tracer(thing):
             held = str(jax.typeof(thing))
         elif callable(thing) and hasattr(thing, "__wrapped__"):  # these pickle by name, or not at all

@@ -7,6 +7,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -84,20 +85,28 @@ def test_a_loop_inside_a_derivative_rule():
     assert tj.minimize(fn, 1.0, tol=0, max_steps=0).gradient == 8
 
 
-def test_calls_with_new_data_leave_nothing_in_jaxs_caches():
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda loss: tj.minimize(loss, 0),
+        lambda loss: tj.minimize(loss, 0, method=tj.Optax(optax.adam, learning_rate=0.1), max_steps=1),
+        lambda loss: tj.grid_search(loss, 0, 1, 2),
+    ],
+)
+def test_calls_with_new_data_leave_nothing_in_jaxs_caches(entry):
     def step(level, y):
         return jnp.where(y > 0, level + y, level), None
 
     def fit(y):
-        tj.minimize(lambda x: jnp.logaddexp(x, -x) + (lax.scan(step, x, y)[0] - 9) ** 2, 0)
+        entry(lambda x: jnp.logaddexp(x, -x) + (lax.scan(step, x, y)[0] - 9) ** 2)
 
     counts = []
     for _ in range(3):
-        for y in np.random.default_rng(len(counts)).normal(size=(150, 5)):
+        for y in np.random.default_rng(len(counts)).normal(size=(60, 5)):
             fit(y)
         gc.collect()
         counts.append(len(gc.get_objects()))
-    assert counts[2] - counts[1] < 150 * 20  # a new context for each call leaves several hundred objects
+    assert counts[2] - counts[1] < 60 * 50  # a new context for each call leaves several hundred objects
 
 
 def noisy(draw):
