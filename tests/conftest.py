@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -16,6 +17,16 @@ _compiled = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, _, **details: event.endswith("backend_compile_duration") and _compiled.append(details)
 )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_programs():
+    """Each holds memory mappings, and the whole suite's would pass Linux's limit for one process."""
+    yield
+    if len(_compiled) > 100:
+        _compiled.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import taylorjax as tj
 
@@ -17,6 +16,10 @@ X = RANDOM.uniform(-2, 2, (1200, 3))
 SIGNAL = np.sin(2 * X[:, 0]) + X[:, 1]
 Y = SIGNAL + 0.5 * RANDOM.normal(size=len(X))
 SQUARED = tj.losses.squared_error
+
+
+with_slope = jax.custom_jvp(lambda x, slope: x)
+with_slope.defjvps(lambda tangent, _, x, slope: slope * tangent, None)
 
 
 def spoilt(array, row, value):
@@ -114,7 +117,7 @@ def test_fits_leave_nothing_behind_and_change_no_input():
         (lambda y, F: -((y - F) ** 2), "no minimum"),
         (lambda y, F: (y - F) ** 2 + jnp.log(jnp.abs(y - Y[17])), "row 17"),
         (
-            lambda y, F: (y - F) ** 2 + jnp.where(y == Y[23], jnp.sqrt(F - lax.stop_gradient(F)), 0),
+            lambda y, F: with_slope((y - F) ** 2, jnp.where(y == Y[23], jnp.nan, 1)),
             "gradient is NaN.*row 23",
         ),
         ("squared", "must be a function"),
