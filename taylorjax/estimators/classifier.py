@@ -1,7 +1,6 @@
 """Boosting as a scikit-learn classifier."""
 
 import contextlib
-import numbers
 from typing import Any, Self
 
 import narwhals.stable.v2 as nw
@@ -15,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from taylorjax import losses
 from taylorjax.estimators import probabilities
 from taylorjax.estimators.base import BoostingEstimator
-from taylorjax.inputs.tables.columns import as_series
+from taylorjax.inputs.tables.columns import as_numbers, as_series, read_column
 from taylorjax.inputs.tables.row_order import check_same_order
 from taylorjax.losses.loss import Loss, as_loss
 
@@ -131,23 +130,18 @@ def _gives_probabilities(loss: Loss, classes: int, outputs: int) -> bool:
 
 
 def _as_labels(y: Any) -> np.ndarray:
-    for row in np.flatnonzero(np.ma.getmask(y) if np.ma.isMaskedArray(y) else [])[:1]:
-        raise ValueError(f"y is missing at row {row}, which is masked; drop such rows")
-    series = as_series(y)
-    if isinstance(series, nw.Series):
-        for row in series.is_null().arg_true().head(1):
-            raise ValueError(f"y is missing at row {row}; drop such rows")
-        y = series.to_numpy()
-    # NumPy would turn a NaN in a list of strings into the label "nan".
-    labels = column_or_1d(np.array(y, dtype=object) if isinstance(y, list | tuple) else y, warn=True)
-    for row in np.flatnonzero((labels != labels) | (labels.dtype == object and labels == None))[:1]:  # noqa: E711
-        raise ValueError(f"y is missing at row {row}: it is NaN or None. Drop such rows")
-    if labels.dtype == object:
-        kinds = set(map(type, labels))
-        if all(issubclass(kind, numbers.Real | np.bool_) for kind in kinds):
-            labels = np.array(labels.tolist())
-        elif len({issubclass(kind, str) for kind in kinds}) > 1:
-            raise ValueError("y mixes strings with other labels; make them all one type")
+    """The labels in their own type, once the reader of all columns has found none missing or mixed."""
+    if isinstance(cells := as_series(y), nw.Series):
+        labels = cells.to_numpy()
+    else:
+        # NumPy would turn a NaN in a list of strings into the label "nan".
+        labels = column_or_1d(np.array(y, dtype=object) if isinstance(y, list | tuple) else y, warn=True)
+        cells = np.ma.array(labels, mask=np.ma.getmask(y))
+    column = read_column(cells, "y")
+    for row in np.flatnonzero(np.isnan(column.values))[:1]:
+        raise ValueError(f"y is missing at row {row}: it is NaN, None or masked. Drop such rows")
+    if labels.dtype == object and as_numbers(column).kind == "number":
+        labels = np.array(labels.tolist())
     # Fractions are labels too, as half-star ratings are, unless they are as varied as measurements.
     if labels.dtype.kind == "f" and (np.isinf(labels).any() or len(np.unique(labels)) ** 2 > len(labels)):
         check_classification_targets(labels)

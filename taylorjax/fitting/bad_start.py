@@ -14,9 +14,8 @@ from taylorjax.inputs.theta import Layout
 from taylorjax.optimize.problem import Point, Problem, only_block
 from taylorjax.program.freezing import remembered
 from taylorjax.program.freshness import reach
+from taylorjax.program.guards import MOVE, moved_a_little
 
-# Two distances from the start, as powers of the rounding error.
-_NEAR, _FAR = 0.5, 0.25
 # Where the gradient is continuous, it changes across the nearer distance by less than this share of the further.
 _CONTINUOUS = 0.1
 
@@ -25,8 +24,8 @@ def beside(problem: Problem, theta: np.ndarray) -> np.ndarray | None:
     """A point next to theta, if the gradient has a limit there that autodiff misses, as in norm(theta) ** 2 at 0."""
     if not np.isfinite(_expand(problem, theta).loss):
         return None
-    move = np.where(theta == 0, 1, theta) * (1.5 + np.sin(1 + np.arange(theta.size))).astype(theta.dtype)
-    near, far = problem.eps**_NEAR * move, problem.eps**_FAR * move
+    far = np.asarray(moved_a_little(theta)) - theta
+    near = problem.eps**MOVE * far
     if problem.lower is not None and problem.upper is not None:
         room = (problem.lower <= theta + far) & (theta + far <= problem.upper)
         near, far = np.where(room, near, -near), np.where(room, far, -far)
@@ -36,10 +35,10 @@ def beside(problem: Problem, theta: np.ndarray) -> np.ndarray | None:
     points = [
         np.asarray(problem.clip(theta + step)) for step in (near, np.where(walled, near / 2, -near), far)
     ]
-    first, second, third = (np.asarray(problem.slope(_expand(problem, point))) * move for point in points)
+    first, second, third = (np.asarray(problem.slope(_expand(problem, point))) * far for point in points)
     with np.errstate(invalid="ignore"):
         jump, drift = np.abs(first - second), np.abs(third - first)
-        allowed = _CONTINUOUS * np.minimum(drift, np.abs(third)) + problem.eps**_FAR * np.abs(first)
+        allowed = _CONTINUOUS * np.minimum(drift, np.abs(third)) + problem.eps**MOVE * np.abs(first)
         return points[0] if (jump <= allowed).all() else None
 
 

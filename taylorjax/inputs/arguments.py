@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from taylorjax.inputs.arrays import as_data, as_floats, is_number_list, is_series, on_default_device
@@ -24,7 +24,7 @@ from taylorjax.program import indexing
 from taylorjax.program.contents import broadcasts_to_square
 from taylorjax.program.freezing import Frozen, freeze, remembered
 from taylorjax.program.freshness import new_state, tracing_in
-from taylorjax.program.tracing import is_traced, is_tracer
+from taylorjax.program.tracing import is_traced, is_tracer, stopped
 
 
 class Traced(NamedTuple):
@@ -93,7 +93,7 @@ def freeze_with_args(fn: Callable, layout: Layout, args: object, tidy: Callable,
     if not indexing.may_overrun(function):
         return Traced(function, data, True)
     with jax.ensure_compile_time_eval() if not is_traced(function, theta) else contextlib.nullcontext():
-        overruns = _overruns(*jax.tree.map(_stopped, (function, theta)))
+        overruns = _overruns(*jax.tree.map(stopped, (function, theta)))
     if not is_tracer(overruns) and overruns:
         raise IndexError(indexing.ADVICE)
     return Traced(function, data, ~overruns if is_tracer(overruns) else True)
@@ -103,10 +103,6 @@ def _overruns(function: Frozen, theta: Array) -> Array:
     return remembered("check of indices", function, lambda: jax.jit(lambda f, x: indexing.overruns(f, x)))(
         function, theta
     )
-
-
-def _stopped(value: Array) -> Array:
-    return lax.stop_gradient(value) if is_tracer(value) else value
 
 
 def _names(fn: Callable, paths: list[tuple]) -> list[str]:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.typing import DTypeLike
 
 from taylorjax.program import differences
 from taylorjax.program.differences import Box
@@ -19,7 +20,7 @@ from taylorjax.program.freezing import Frozen, Modes, Program, keyed_on, remembe
 from taylorjax.program.freshness import tracing_in
 from taylorjax.program.guards import guarded
 from taylorjax.program.keys import lowered_key
-from taylorjax.program.tracing import is_tracer
+from taylorjax.program.tracing import is_float, is_tracer
 from taylorjax.program.walking import BILINEAR, CURVED, LINEAR, equations, is_inexact
 
 # Columns are computed this many at a time, which bounds the memory that the function's arrays take.
@@ -41,7 +42,7 @@ def differentiable(function: Frozen) -> Frozen:
     """
     question = "derivatives", function.program.origin
     function = Frozen(function.constants, remembered(question, function, lambda: _examined(function)))
-    traced = tuple(place for place, x in enumerate(function.constants) if is_tracer(x) and _is_float(x))
+    traced = tuple(place for place, x in enumerate(function.constants) if is_tracer(x) and is_float(x))
     if function.program.has_rules and traced:  # these may be differentiated too
         with contextlib.suppress(Exception):  # if they ever are, this is raised again
             return keyed_on(function, traced, functools.partial(_by_constants, traced))
@@ -140,8 +141,13 @@ def push_gradient(function: Frozen, fn: Callable, primal: Any, tangent: Any) -> 
 
 
 def off_zero(F: Array) -> Array:
-    """Smooth losses written with `abs` or `maximum` have a wrong autodiff gradient at exactly F = 0."""
-    return F + jnp.where(F == 0, float(jnp.finfo(F.dtype).tiny) ** 0.25, 0).astype(F.dtype)
+    """Smooth losses written with `abs`, `maximum` or `norm` have a wrong autodiff gradient at exactly F = 0."""
+    return F + jnp.where(F == 0, nudge(F.dtype), 0).astype(F.dtype)
+
+
+def nudge(dtype: DTypeLike) -> float:
+    """What stands in for zero. Its third power and that of its inverse are still floats."""
+    return 2.0 ** (jnp.finfo(dtype).minexp // 4)
 
 
 def _rules_of(function: Frozen) -> contextlib.AbstractContextManager:
@@ -222,7 +228,3 @@ def _by_constants(places: tuple[int, ...], function: Frozen, *args: object) -> o
 
     moving = {place: function.constants[place] for place in places}
     return jax.grad(total)(moving) if function.program.modes.reverse else jax.jvp(total, (moving,), (moving,))
-
-
-def _is_float(value: Array) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.inexact)

@@ -7,7 +7,7 @@ argument, as in sqrt(theta) at 0, is left alone, and its derivative stays infini
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun,
 
 from taylorjax.program.freezing import Frozen
 from taylorjax.program.keys import is_jaxs_own
+from taylorjax.program.tracing import is_float
 from taylorjax.program.walking import (
     BILINEAR,
     CURVED,
@@ -53,8 +54,9 @@ _ENTRYWISE = CURVED | {
     "add", "sub", "neg", "max", "min", "sign", "select_n", "convert_element_type", "broadcast_in_dim", "jit",
     "custom_jvp_call", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite",
 }  # fmt: skip
+_ENTERED = "scan", "while", "cond"
 # How far the argument moves, as a power of the rounding error: far enough that a square of the move still shows.
-_MOVE = 0.25
+MOVE = 0.25
 
 
 class _Pair(NamedTuple):
@@ -109,7 +111,7 @@ def _plan(program: ClosedJaxpr, varies: Sequence[bool]) -> tuple[dict[int, bool]
             exposed.update(id(x) for place, x in enumerate(eqn.invars) if not _absorbs(eqn, place, lost))
         if varying.isdisjoint(map(id, eqn.outvars)):
             continue
-        if eqn.primitive.name in ("scan", "cond"):
+        if eqn.primitive.name in _ENTERED:
             if any(_needs_guards(inlined(body), _inside(eqn, flags)) for body in _bodies(eqn)):
                 guards[id(eqn)] = False
         elif _is_curved(eqn, flags) and (harmless or _edge(eqn, flags) is not None):
@@ -181,14 +183,21 @@ def _can_rerun(eqn: JaxprEqn) -> bool:
 
 
 def _bodies(eqn: JaxprEqn) -> Sequence[ClosedJaxpr]:
-    return eqn.params["branches"] if eqn.primitive.name == "cond" else [eqn.params["jaxpr"]]
+    name = eqn.primitive.name
+    return (
+        eqn.params["branches"]
+        if name == "cond"
+        else [eqn.params["body_jaxpr" if name == "while" else "jaxpr"]]
+    )
 
 
 def _inside(eqn: JaxprEqn, varies: list[bool]) -> list[bool]:
     if eqn.primitive.name == "cond":
         return varies[1:]
-    carry = range(len(varies))[carried(eqn)]
-    return [flag or (place in carry and is_inexact(eqn.invars[place])) for place, flag in enumerate(varies)]
+    scan = eqn.primitive.name == "scan"
+    carry = range(len(varies))[carried(eqn) if scan else slice(len(varies) - len(eqn.outvars), None)]
+    flags = [flag or (place in carry and is_inexact(eqn.invars[place])) for place, flag in enumerate(varies)]
+    return flags if scan else flags[eqn.params["cond_nconsts"] :]
 
 
 def _run(program: ClosedJaxpr, operands: Sequence, varies: Sequence[bool]) -> list:
@@ -200,7 +209,7 @@ def _run(program: ClosedJaxpr, operands: Sequence, varies: Sequence[bool]) -> li
         others = call(eqn, *there) if id(eqn) in moved else None
         if id(eqn) not in guards:
             results = call(eqn, *here)
-        elif eqn.primitive.name in ("scan", "cond"):
+        elif eqn.primitive.name in _ENTERED:
             results = call_rewritten(eqn, here, lambda body, x: _run(inlined(body), x, _inside(eqn, flags)))
         else:
             stuck = _stuck(eqn, here, there, others, _edge(eqn, flags), guards[id(eqn)])
@@ -208,10 +217,10 @@ def _run(program: ClosedJaxpr, operands: Sequence, varies: Sequence[bool]) -> li
             results = [_held(stuck, *call(eqn, *held))]
         if not any(flags):
             return results
-        pairs = zip(eqn.outvars, results, others or map(_moved, results), strict=True)
+        pairs = zip(eqn.outvars, results, others or map(moved_a_little, results), strict=True)
         return [_Pair(a, b) if is_inexact(variable) else a for variable, a, b in pairs]
 
-    given = [_Pair(x, _moved(x)) if flag else x for x, flag in zip(operands, varies, strict=True)]
+    given = [_Pair(x, moved_a_little(x)) if flag else x for x, flag in zip(operands, varies, strict=True)]
     return list(map(_here, evaluate(program, given, apply)))
 
 
@@ -231,12 +240,12 @@ def _here(value: _Pair | Array) -> Array:
     return value.here if isinstance(value, _Pair) else value
 
 
-def _moved(value: Array) -> Array:
+def moved_a_little(value: Any) -> Array:
     """Each entry moves by a different share, so that no difference or ratio of two stays as it is."""
-    if not jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact):
+    if not is_float(value):
         return value
     value, eps = lax.stop_gradient(value), float(jnp.finfo(jax.typeof(value).dtype).eps)
-    share = eps**_MOVE * (1.5 + jnp.sin(jnp.arange(1.0, jnp.size(value) + 1)).reshape(jnp.shape(value)))
+    share = eps**MOVE * (1.5 + jnp.sin(jnp.arange(1.0, jnp.size(value) + 1)).reshape(jnp.shape(value)))
     return value + (share * jnp.where(value == 0, 1, value)).astype(jax.typeof(value).dtype)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
+from taylorjax.program.tracing import is_float
 from taylorjax.program.walking import BILINEAR, CALLS, LINEAR, call, carried, evaluate, is_inexact
 
 
@@ -34,10 +35,6 @@ def along_line(function: Callable[[Array], Array], point: Array, direction: Arra
     terms = jnp.stack([point, direction, *[jnp.zeros_like(point)] * (order - 1)])[: order + 1]
     (result,) = _through(lambda x: [function(x)], [_Series(terms)], order + 1)
     return _terms(result, order + 1)
-
-
-def _is_inexact(value: Array) -> bool:
-    return jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
 
 def _value(x: Operand) -> Array:
@@ -84,7 +81,7 @@ def _apply(eqn: JaxprEqn, operands: list[Operand], length: int) -> list[Operand]
     if name == "cond":
         return _cond(eqn, operands, length)
     if name in LINEAR:
-        return _by_terms(eqn, operands, [i for i, x in enumerate(operands) if _is_inexact(_value(x))], length)
+        return _by_terms(eqn, operands, [i for i, x in enumerate(operands) if is_float(_value(x))], length)
     if (name in BILINEAR and len(varying) == 1) or (name == "div" and varying == [0]):
         return _by_terms(eqn, operands, varying, length)
     if name in BILINEAR:
@@ -159,7 +156,7 @@ def _triangular_product(a: Array, x: Array, **form: bool) -> list[Array]:
 def _integrate(eqn: JaxprEqn, operands: list[Operand], varying: list[int], length: int) -> list[Operand]:
     """The series of y from that of y' = jvp(f)(x, x')."""
     results = call(eqn, *map(_value, operands))
-    smooth = [index for index, result in enumerate(results) if _is_inexact(result)]
+    smooth = [index for index, result in enumerate(results) if is_float(result)]
 
     def function(*values: Array) -> list[Array]:
         results = _call_with(eqn, operands, varying, *values)
@@ -185,11 +182,11 @@ def _integrate(eqn: JaxprEqn, operands: list[Operand], varying: list[int], lengt
 
 def _packed(values: Sequence[Operand], length: int) -> list[Array]:
     """Every float as the terms of a series, so that branches and iterations agree on their types."""
-    return [_terms(x, length) if _is_inexact(_value(x)) else _value(x) for x in values]
+    return [_terms(x, length) if is_float(_value(x)) else _value(x) for x in values]
 
 
 def _unpacked(values: Sequence[Array]) -> list[Operand]:
-    return [_Series(x) if _is_inexact(x) else x for x in values]
+    return [_Series(x) if is_float(x) else x for x in values]
 
 
 def _cond(eqn: JaxprEqn, operands: list[Operand], length: int) -> list[Operand]:
@@ -210,4 +207,4 @@ def _scan(eqn: JaxprEqn, operands: list[Operand], length: int) -> list[Operand]:
 
     by_step = [x.terms.swapaxes(0, 1) if isinstance(x, _Series) else x for x in xs]
     end, ys = lax.scan(step, _packed(start, length), by_step, eqn.params["length"], eqn.params["reverse"])
-    return _unpacked([*end, *(y.swapaxes(0, 1) if _is_inexact(y) else y for y in ys)])
+    return _unpacked([*end, *(y.swapaxes(0, 1) if is_float(y) else y for y in ys)])

@@ -64,14 +64,15 @@ def call(eqn: JaxprEqn, *operands: object, **changes: object) -> list:
 
 
 def call_rewritten(eqn: JaxprEqn, operands: list, run: Callable[[ClosedJaxpr, Sequence], list]) -> list:
-    """Run a scan or a cond, with `run(body, operands)` in place of each of its bodies."""
+    """Run a loop or a cond, with `run(body, operands)` in place of each of its bodies."""
 
     def rewritten(body: ClosedJaxpr) -> ClosedJaxpr:
         return jax.make_jaxpr(lambda *inner: run(body, inner))(*body.in_avals)
 
     if eqn.primitive.name == "cond":
         return call(eqn, *operands, branches=tuple(map(rewritten, eqn.params["branches"])))
-    return call(eqn, *operands, jaxpr=rewritten(eqn.params["jaxpr"]))
+    name = "body_jaxpr" if eqn.primitive.name == "while" else "jaxpr"
+    return call(eqn, *operands, **{name: rewritten(eqn.params[name])})
 
 
 def carried(scan: JaxprEqn) -> slice:

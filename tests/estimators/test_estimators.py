@@ -72,7 +72,7 @@ def test_labels_of_any_type(forests, table, label):
         ({}, ["a", None, "b"], "missing at row 1"),
         ({}, pd.Series(["a", "b", None]), "missing at row 2"),
         ({}, ["a", np.nan, "b"], "missing at row 1"),
-        ({}, ["a", 1, "b"], "mixes strings"),
+        ({}, ["a", 1, "b"], "mixes kinds"),
         ({}, ["a", "a", "a"], "two classes"),
         ({"loss": tj.losses.focal()}, [0, 1, 2], "for two classes"),
         ({}, [0, 1, 1], r"labels that y lacks: \[5\]"),

@@ -116,3 +116,15 @@ def test_fits_plainly_under_vmap_and_by_boosting():
 
     forest = tj.boost(deviance, np.arange(8) // 4, [0, 0, 1, 3, 0, 4, 8, 4], rounds=200, max_depth=1)
     np.testing.assert_allclose(np.exp(forest.predict([0, 1])), [1, 4], rtol=1e-4)
+
+
+def test_a_dose_of_zero_in_a_while_loop():
+    def residuals(p):
+        def add_half(carry):
+            return carry[0] + 1, carry[1] + hill(p, DOSE) / 2
+
+        return lax.while_loop(lambda carry: carry[0] < 2, add_half, (0, 0 * DOSE))[1] - hill(P, DOSE)
+
+    fit = tj.least_squares(residuals, [1, 0.5])
+    assert fit.success
+    np.testing.assert_allclose(fit.theta, P, rtol=1e-7)

@@ -22,6 +22,7 @@ def by_scan(m, group):
     [
         lambda m, group: m[group],
         by_scan,
+        lambda m, group: m[jnp.arange(3)[group]],
         jax.jit(lambda m, group: jnp.outer(m, jnp.ones(2))[group, 0]),
         jax.vmap(lambda m, g: m[g], (None, 0)),
     ],
