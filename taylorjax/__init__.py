@@ -25,6 +25,7 @@ _EXPORTS = {
     "optimize.methods.lbfgs": ["LBFGS"],
     "optimize.methods.newton": ["Newton"],
     "optimize.methods.newton_cg": ["NewtonCG"],
+    "optimize.methods.protocol": ["Method", "Step"],
     "optimize.verdict.status": ["Status"],
     "search.grid": ["grid_search"],
     "search.surrogate": ["surrogate_search"],
@@ -48,6 +49,8 @@ if TYPE_CHECKING:
     from taylorjax.optimize.methods.lbfgs import LBFGS as LBFGS
     from taylorjax.optimize.methods.newton import Newton as Newton
     from taylorjax.optimize.methods.newton_cg import NewtonCG as NewtonCG
+    from taylorjax.optimize.methods.protocol import Method as Method
+    from taylorjax.optimize.methods.protocol import Step as Step
     from taylorjax.optimize.verdict.status import Status as Status
     from taylorjax.search.grid import grid_search as grid_search
     from taylorjax.search.surrogate import surrogate_search as surrogate_search

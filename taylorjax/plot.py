@@ -22,7 +22,8 @@ from matplotlib.axes import Axes  # noqa: E402
 __all__ = ["approximations", "convergence", "importance", "learning_curves", "path", "sweep"]
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, in the order of the statuses.
-_STATUS_COLOURS = ["#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#009E73", "#555555"]
+_OUTCOMES = [*(status.name.lower().replace("_", " ") for status in Status), "cycling"]
+_STATUS_COLOURS = ["#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#009E73", "#555555", "#8C510A"]
 _LONGEST_LABEL = 40
 
 
@@ -101,7 +102,7 @@ def convergence(
 
 
 def sweep(swept: Sweep, x: str | None = None, y: str | None = None, ax: Axes | None = None) -> Axes:
-    """A sweep's lanes, coloured by status, against the grid `x` (by default the first).
+    """A sweep's lanes, coloured by status and by whether they cycle, against the grid `x` (by default the first).
 
     `y` is a field of the results, by default "steps" or else "loss". If it names a second grid, the picture
     is a map of the statuses.
@@ -116,13 +117,15 @@ def sweep(swept: Sweep, x: str | None = None, y: str | None = None, ax: Axes | N
     if status is None:
         ax.plot(across.ravel(), up.ravel(), ".")
         return ax
-    present = list(map(Status, np.unique(status)))
-    names = [code.name.lower().replace("_", " ") for code in present]
+    cycling = swept.field("cycling")
+    status = status if cycling is None else np.where(cycling, _OUTCOMES.index("cycling"), status)
+    present = np.unique(status)
+    names = [_OUTCOMES[code] for code in present]
     if y in swept.grids and len(swept.shape) == 2:
         order = np.ix_(*(np.argsort(grid) for grid in swept.grids.values()))
         shades = colors.ListedColormap(_STATUS_COLOURS)
         cells = across[order], up[order], status[order]
-        ax.pcolormesh(*cells, cmap=shades, vmin=0, vmax=len(Status) - 1, rasterized=True)
+        ax.pcolormesh(*cells, cmap=shades, vmin=0, vmax=len(_OUTCOMES) - 1, rasterized=True)
         ax.set(xlim=(across.min(), across.max()), ylim=(up.min(), up.max()))
         keys = [patches.Patch(color=_STATUS_COLOURS[code]) for code in present]
         ax.legend(keys, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -87,3 +87,11 @@ def test_the_ode_fit_is_scipys(script):
     theta, covariance = optimize.curve_fit(logs, None, np.log(counts).ravel(), ode_fit.START)
     np.testing.assert_allclose(fit.theta, theta, rtol=1e-4)
     np.testing.assert_allclose(fit.standard_errors, np.sqrt(covariance.diagonal()), rtol=1e-3)
+
+
+def test_halleys_step_triples_the_digits(script):
+    halley = script("halley")
+    newton, third = (np.abs(result.trace.theta - halley.MINIMUM) for result in halley.main().values())
+    h = 8 + 12 * halley.MINIMUM
+    assert newton[3] / newton[2] ** 2 == pytest.approx(12 / (2 * h), rel=0.05)
+    assert third[2] / third[1] ** 3 == pytest.approx((12 / (2 * h)) ** 2, rel=0.15)

@@ -61,9 +61,13 @@ def test_a_sweep_by_status():
     swept = tj.sweep(descend, start=[1, -3, 0], nu=[0.001, 0.05, 0.08, 0.2])
     drawn = lines(plot.sweep(swept, "nu"))
     assert sorted(drawn["converged"][0]) == [0.05, 0.05, 0.08, 0.08]
-    assert drawn["max steps"][1].tolist() == [300] * 4
+    assert [drawn[name][0].tolist() for name in ("max steps", "cycling")] == [[0.001] * 2, [0.2] * 2]
+    assert drawn["max steps"][1].tolist() == drawn["cycling"][1].tolist() == [300] * 2
     (mesh,) = plot.sweep(swept, "nu", "start").collections
-    assert mesh.get_array().tolist() == swept.results.status[[1, 2, 0]].tolist()
+    assert (
+        mesh.get_array().tolist()
+        == np.where(swept.results.cycling, 6, swept.results.status)[[1, 2, 0]].tolist()
+    )
     assert plot.sweep(tj.sweep(lambda x: x, x=np.geomspace(1e-4, 1, 9))).get_xscale() == "log"
     with pytest.raises(ValueError, match="'mu' must be a grid"):
         plot.sweep(swept, "mu")

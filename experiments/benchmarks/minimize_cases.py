@@ -95,6 +95,34 @@ def many_starts(lanes=20_000, size=2):
     return _lanes(rosenbrock, np.random.default_rng(0).uniform(-2, 2, size=(lanes, size)))
 
 
+def bounded_starts(lanes=5000):
+    """The same in five parameters, in a box that cuts the minimum off. No peer here takes bounds under vmap."""
+    starts = np.random.default_rng(0).uniform(-2, 2, size=(lanes, 5))
+    return {
+        "taylorjax": functools.partial(
+            jax.jit(jax.vmap(lambda x: _ours(rosenbrock, x, lower=-2, upper=0.8))), starts
+        )
+    }
+
+
+def curve_fits(lanes=5000):
+    """Exponential decays of 30 points by least squares, each on its own data."""
+    import optimistix as optx
+
+    x, start = np.linspace(0, 4, 30), jnp.array([1, 0.5])
+    data = jnp.asarray(2 * np.exp(-x) + 0.05 * np.random.default_rng(0).normal(size=(lanes, 30)))
+
+    def residuals(b, y):
+        return b[0] * jnp.exp(-b[1] * x) - y
+
+    def theirs(y):
+        found = optx.least_squares(residuals, optx.LevenbergMarquardt(1e-8, 1e-8), start, y, throw=False)
+        return jnp.sum(residuals(found.value, y) ** 2) / 2
+
+    solvers = {"taylorjax": lambda y: tj.least_squares(residuals, start, (y,)).loss, "optimistix LM": theirs}
+    return {name: functools.partial(jax.jit(jax.vmap(solve)), data) for name, solve in solvers.items()}
+
+
 def large_fit(rows=100_000, columns=100):
     """One logistic regression on correlated columns whose scales span four decades, from NumPy arrays."""
     from sklearn.linear_model import LogisticRegression

@@ -19,7 +19,12 @@ CASES = [
     "plain_call",
     "small_fits",
     "many_starts",
+    "many_starts_3",
     "many_starts_5",
+    "many_starts_12",
+    "many_starts_40",
+    "bounded_starts",
+    "curve_fits",
     "large_fit",
     "small_problem",
     "nist_fits",
@@ -63,14 +68,17 @@ def main(argv=None):
     makers = {
         "small_fits": functools.partial(cases.small_fits, **lanes),
         "many_starts": functools.partial(cases.many_starts, **lanes),
-        "many_starts_5": functools.partial(cases.many_starts, size=5, **{"lanes": 5000} | lanes),
+        **{
+            f"many_starts_{size}": functools.partial(cases.many_starts, size=size, **{"lanes": count} | lanes)
+            for size, count in ((3, 5000), (5, 5000), (12, 1000), (40, 100))
+        },
         "nist_fits": functools.partial(cases.nist_fits, options.nist),
     }
     # Imports and JAX's own start-up are nobody's first call.
     import optimistix
 
     jax.jit(jax.numpy.sin)(1.0)
-    tj.Newton()
+    tj.Newton(), tj.minimize
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, optimistix {optimistix.__version__}")
     print(f"{'':32}{'first':>10}{'warm':>13}{'best answer':>13}")
     for case in options.cases:

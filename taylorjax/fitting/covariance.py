@@ -7,8 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from taylorjax.optimize.judging import Outcome
 from taylorjax.optimize.linalg.dense import diagonal, restrict
 from taylorjax.optimize.problem import Problem, only_block
+from taylorjax.optimize.verdict.status import Ending
+
+# The curvature is singular along eigenvalues of the scaled Hessian below this power of eps: a fifth of the digits is
+# the least that is worth reporting. Least squares works with the Jacobian, whose singular values it applies to.
+_SINGULAR = 0.8
+# A parameter is not identified if its squared share in those directions exceeds this power, which rounding does not.
+_INVOLVED = 0.7
 
 
 class Caveat(enum.IntEnum):
@@ -20,24 +28,15 @@ class Caveat(enum.IntEnum):
     NO_FREEDOM = 3
     NOT_CONVERGED = 4
 
-    @property
-    def message(self) -> str:
-        return (
-            "",
-            "A parameter at a bound has no standard error; the others' are those with it held there.",
-            "No standard errors: the curvature is singular, so the data do not identify every parameter. "
-            "Remove or fix the redundant ones.",
-            "No standard errors: estimating the noise takes more residuals than free parameters.",
-            "No standard errors, since the run did not converge.",
-        )[self]
 
-
-def estimate_covariance(problem: Problem, theta: Array, converged: Array) -> tuple[Array, Array, Array]:
+def estimate_covariance(problem: Problem, outcome: Outcome) -> tuple[Array, Array, Array]:
     """H⁻¹, or s²(JᵀJ)⁻¹ for least squares; a `Caveat`; and the degrees of freedom of s² (else infinity)."""
+    theta, running = outcome.theta, outcome.heading != 0
+    settled = (outcome.ending == Ending.MINIMUM) | (outcome.ending == Ending.LIMIT)
     if problem.function.program.modes.second == "forward":
-        return _estimate(problem, theta, converged)
+        return _estimate(problem, theta, settled, running)
     # Its derivative would take a third one of the loss, and must not stand in the way of theta's.
-    covariance, *rest = _estimate(*lax.stop_gradient((problem, theta)), converged)
+    covariance, *rest = _estimate(*lax.stop_gradient((problem, theta)), settled, running)
     return covariance + _no_derivative(theta.sum()), rest[0], rest[1]
 
 
@@ -49,39 +48,48 @@ def _no_derivative(value: Array) -> Array:
 _no_derivative.defjvps(lambda tangent, *_: jnp.nan * tangent)
 
 
-def _estimate(problem: Problem, theta: Array, converged: Array) -> tuple[Array, Array, Array]:
+def _estimate(problem: Problem, theta: Array, settled: Array, running: Array) -> tuple[Array, Array, Array]:
     free, at_bound = jnp.ones(theta.shape, bool), jnp.zeros(theta.shape, bool)
     if problem.lower is not None and problem.upper is not None:
         free = (theta > problem.lower) & (theta < problem.upper)
         at_bound = ~free & (problem.lower < problem.upper)
-    eye = jnp.eye(theta.size, dtype=theta.dtype)
+    eye, least = jnp.eye(theta.size, dtype=theta.dtype), problem.eps**_SINGULAR
 
+    # Giving the singular directions a unit curvature changes nothing for the parameters that take no part in them.
     if problem.least_squares:
         residuals, rows = problem.jacobian(theta)
-        freedom = (residuals.size - jnp.sum(free)).astype(theta.dtype)
-        variance = jnp.sum(residuals**2) / freedom
         rows = jnp.where(free[:, None], rows, 0).astype(theta.dtype)
         squares = jnp.sum(rows**2, axis=1)
         scale = jnp.sqrt(jnp.where(squares > 0, squares, 1))
         # QR keeps the digits that forming JᵀJ would lose.
-        root = jnp.linalg.qr(jnp.vstack([rows.T / scale, eye * ~free]), mode="r")
-        worst = problem.eps**-1.5
+        scaled = jnp.vstack([rows.T / scale, eye * ~free])
+        _, values, vectors = jnp.linalg.svd(jnp.linalg.qr(lax.stop_gradient(scaled), mode="r"))
+        singular = values <= least
+        null = jnp.where(singular[:, None], vectors, 0)
+        root = jnp.linalg.qr(jnp.vstack([scaled, null]), mode="r")
+        freedom = (residuals.size - jnp.sum(free) + jnp.sum(singular)).astype(theta.dtype)
+        variance = jnp.sum(residuals**2) / freedom
     else:
-        h = restrict(problem.expand_twice(theta).hessian, free)
+        h = problem.expand_twice(theta).hessian
+        # On the way to infinity a curvature fades into noise, of either sign.
+        h = restrict(h, free & ~(running & (diagonal(h) <= 0)))
+        scale = jnp.sqrt(jnp.where(diagonal(h) == 0, 1, jnp.abs(diagonal(h))))
+        scaled = h / scale / scale[:, None]
+        values, vectors = jnp.linalg.eigh(lax.stop_gradient(scaled))
+        null = jnp.where(values <= least, vectors, 0).T
+        root = jnp.linalg.cholesky(scaled + jnp.dot(null.T * (1 - values), null, precision="highest")).T
         freedom, variance = jnp.full((), jnp.inf, theta.dtype), jnp.ones((), theta.dtype)
-        scale = jnp.sqrt(diagonal(h))
-        root = jnp.linalg.cholesky(h / scale / scale[:, None]).T
-        worst = problem.eps**-0.8
     inverse_root = solve_triangular(root, eye)
     inverse = jnp.dot(inverse_root, inverse_root.T, precision="highest")
 
-    # The scaled inverse's diagonal holds the variance inflation factors.
-    caveat = jnp.where(jnp.any(at_bound), Caveat.AT_BOUND, Caveat.NONE)
-    caveat = jnp.where(jnp.all(diagonal(inverse) < worst), caveat, Caveat.SINGULAR)
-    caveat = jnp.where(converged, jnp.where(freedom > 0, caveat, Caveat.NO_FREEDOM), Caveat.NOT_CONVERGED)
+    unidentified = ~(jnp.sum(null**2, axis=0) <= problem.eps**_INVOLVED) & ~running
+    caveat = jnp.where(
+        jnp.any(unidentified), Caveat.SINGULAR, jnp.where(jnp.any(at_bound), Caveat.AT_BOUND, Caveat.NONE)
+    )
+    caveat = jnp.where(settled, jnp.where(freedom > 0, caveat, Caveat.NO_FREEDOM), Caveat.NOT_CONVERGED)
     covariance = only_block(free, variance * inverse / scale / scale[:, None])
-    unknown = at_bound | at_bound[:, None] | (caveat > Caveat.AT_BOUND)
-    return jnp.where(unknown, jnp.nan, covariance).astype(theta.dtype), caveat, freedom
+    unknown = at_bound | running | unidentified | (caveat > Caveat.SINGULAR)
+    return jnp.where(unknown | unknown[:, None], jnp.nan, covariance).astype(theta.dtype), caveat, freedom
 
 
 def standard_errors(covariance: Array) -> Array:

@@ -17,17 +17,20 @@ from taylorjax.inputs.bounds import in_order_of, read_box
 from taylorjax.inputs.options import check_count, check_flag, check_traceable
 from taylorjax.inputs.theta import read_theta
 from taylorjax.optimize.driver import Task
+from taylorjax.optimize.methods.custom import frozen_method
 from taylorjax.optimize.methods.first_order import GradientDescent, Optax
 from taylorjax.optimize.methods.lbfgs import LBFGS
 from taylorjax.optimize.methods.newton import Newton
 from taylorjax.optimize.methods.newton_cg import NewtonCG
+from taylorjax.optimize.methods.protocol import Method
 from taylorjax.optimize.problem import MAX_DENSE, Problem
 from taylorjax.optimize.verdict.status import Status
-from taylorjax.optimize.verdict.stopping import default_tolerance
+from taylorjax.optimize.verdict.tolerance import default_tolerance
 from taylorjax.program.derivatives import differentiable
 from taylorjax.program.tracing import is_traced
 
-Method = GradientDescent | Newton | NewtonCG | LBFGS | Optax
+_BuiltIn = GradientDescent | Newton | NewtonCG | LBFGS | Optax
+_DEFAULT_STEPS = 10_000
 _NEWTON = Newton()
 
 
@@ -35,7 +38,7 @@ def minimize(
     loss: Callable,
     theta0: Any,
     args: object = (),
-    method: Method = _NEWTON,
+    method: _BuiltIn | Method = _NEWTON,
     lower: Any = None,
     upper: Any = None,
     fixed: Any = None,
@@ -52,7 +55,7 @@ def minimize(
         loss: the function to minimise.
         theta0: the start: a number, an array or any pytree of them.
         args: further arguments of the loss, such as data.
-        method: `Newton`, `GradientDescent`, `NewtonCG`, `LBFGS` or `Optax`.
+        method: `Newton`, `GradientDescent`, `NewtonCG`, `LBFGS`, `Optax`, or your own `Method`.
         lower, upper: bounds, shaped like theta or broadcast to it. The loss is never evaluated outside them.
         fixed: booleans shaped like theta: which parameters stay at their start.
         tol: the relative accuracy wanted in theta: 1e-8 by default, 1.2e-5 in float32. With 0, exactly
@@ -75,7 +78,7 @@ def least_squares(
     residuals: Callable,
     theta0: Any,
     args: object = (),
-    method: Method = _NEWTON,
+    method: _BuiltIn | Method = _NEWTON,
     lower: Any = None,
     upper: Any = None,
     fixed: Any = None,
@@ -98,7 +101,7 @@ def _fit(
     fn: Callable,
     theta0: Any,
     args: object,
-    method: Method,
+    method: _BuiltIn | Method,
     box: tuple,
     options: tuple,
 ) -> Result:
@@ -106,17 +109,17 @@ def _fit(
     trace, covariance = map(check_flag, ("trace", "covariance"), options[2:])
     if not callable(fn):
         raise TypeError(f"The first argument must be a function of theta, not {type(fn).__name__}.")
-    if not isinstance(method, Method):
+    if isinstance(method, type) or not isinstance(method, _BuiltIn | Method):
         raise TypeError(
-            "method must be tj.Newton(), tj.GradientDescent(step_size), tj.NewtonCG(), tj.LBFGS() or "
-            f"tj.Optax(optimizer), not {method!r}."
+            "method must be tj.Newton(), tj.GradientDescent(step_size), tj.NewtonCG(), tj.LBFGS(), "
+            f"tj.Optax(optimizer) or an object with an init and a step, not {method!r}."
         )
     layout, theta = read_theta(theta0)
     lower, upper, box_valid = read_box(layout, theta, *(in_order_of(theta0, option) for option in box))
     if covariance and layout.size > MAX_DENSE:
         raise ValueError(f"covariance=True is limited to {MAX_DENSE:,} parameters, not {layout.size:,}.")
 
-    max_steps = method.default_steps if max_steps is None else max_steps
+    max_steps = getattr(method, "default_steps", _DEFAULT_STEPS) if max_steps is None else max_steps
     if not is_traced(max_steps):
         max_steps = np.int32(check_count("max_steps", max_steps, 0))
     elif trace:
@@ -137,8 +140,20 @@ def _fit(
     problem = Problem(function, lower, upper, eps)
     tol = default_tolerance(eps) if tol is None else tol
     tol, tol_valid = check_traceable("tol", tol, layout.dtype, at_least=0, at_most=0.1)
-    stepper, method_valid = method.prepare(problem, layout)
-    task = Task(problem, stepper, theta, tol, max_steps, box_valid & tol_valid & method_valid & in_range)
+    ready, method_valid = (
+        method.prepare(problem, layout)
+        if isinstance(method, _BuiltIn)
+        else (frozen_method(method, problem, layout.example), True)
+    )
+    task = Task(
+        problem,
+        ready,
+        getattr(ready, "opening", None),
+        inside,
+        tol,
+        max_steps,
+        box_valid & tol_valid & method_valid & in_range,
+    )
     # The loss is traced by now, under the user's own settings.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         result = run(task, layout, rows, covariance)

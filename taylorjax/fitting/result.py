@@ -7,15 +7,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from taylorjax.fitting import bad_start
+from taylorjax.fitting import bad_start, messages
 from taylorjax.fitting.covariance import Caveat
 from taylorjax.fitting.trace import Trace, align
 from taylorjax.inputs.options import check_number
 from taylorjax.inputs.theta import Layout
-from taylorjax.optimize.verdict.status import Status
+from taylorjax.optimize.verdict.status import Ending, Status
 from taylorjax.program.tracing import is_traced
-
-_DIFFERENCES = " JAX has no second derivative here, so the Hessian is from differences of the exact gradient."
 
 
 class _Text(str):
@@ -38,15 +36,22 @@ class Result:
     covariance: Array | None  # rows and columns in the order of `names`
     standard_errors: Any
     degrees_of_freedom: Array | None  # of the residual variance; infinite for a likelihood
+    _caveat: Array | None
+    _ending: Array
+    _heading: Array  # the sign in which each parameter runs off, or 0
     # If not, it is from differences of the exact gradient.
     exact_hessian: bool = dataclasses.field(metadata={"static": True})
-    _caveat: Array | None
     _layout: Layout = dataclasses.field(metadata={"static": True})
 
     @property
     def success(self) -> Any:
         """Whether theta is a local minimum."""
         return self.status == Status.CONVERGED
+
+    @property
+    def cycling(self) -> Any:
+        """Whether the run is out of steps because they go back and forth, and not because they are short."""
+        return self._ending == Ending.CYCLING
 
     @property
     def names(self) -> list[str]:
@@ -58,25 +63,29 @@ class Result:
         """What happened and what to try: a string, or an array of them for many runs."""
         if is_traced(self.status):
             raise TypeError("Inside jit or vmap use result.status; read result.message outside.")
-        messages = np.array([f"{s.message} {c.message}".strip() for s in Status for c in Caveat], object)
-        caveat = Caveat.NONE if self._caveat is None else np.asarray(self._caveat)
-        status = np.asarray(self.status)
-        texts = np.array(messages[status * len(Caveat) + caveat], object)
-        for lane in map(tuple, np.argwhere(status == Status.BAD_START)):
-            texts[lane] = self._bad_start(lane)
-        texts += "" if self.exact_hessian else _DIFFERENCES
+        result, names = jax.device_get(self), self.names
+        texts = np.empty(np.shape(result._ending), object)
+        for lane in np.ndindex(texts.shape):
+            texts[lane] = vars(self).get("_cause") or result._message(lane, names)
         return texts[()]
+
+    def _message(self, lane: tuple[int, ...], names: list[str]) -> str:
+        def flat(tree: Any) -> np.ndarray:
+            return self._layout.flatten(jax.tree.map(lambda leaf: np.asarray(leaf)[lane], tree))
+
+        ending, heading = Ending(int(self._ending[lane])), np.asarray(self._heading[lane])
+        if ending == Ending.BAD_START:
+            return bad_start.describe(np.asarray(self.loss)[lane], flat(self.gradient), self._layout)
+        parts = [messages.of_ending(ending, heading, names)]
+        if self._caveat is not None:
+            unknown = np.isnan(flat(self.standard_errors)) & (heading == 0)
+            parts.append(messages.of_caveat(Caveat(int(self._caveat[lane])), unknown, names))
+        return " ".join(filter(None, [*parts, "" if self.exact_hessian else messages.DIFFERENCES]))
 
     def _because(self, cause: str) -> "Result":
         """With a fuller `message` for a bad start. It is no field, so that unlike results still stack."""
         object.__setattr__(self, "_cause", cause)
         return self
-
-    def _bad_start(self, lane: tuple[int, ...]) -> str:
-        gradient = self._layout.flatten(jax.tree.map(lambda leaf: np.asarray(leaf)[lane], self.gradient))
-        return vars(self).get("_cause") or bad_start.describe(
-            np.asarray(self.loss)[lane], gradient, self._layout
-        )
 
     def summary(self, level: float = 0.95) -> str:
         """A table of the estimates, with standard errors and intervals if the run had `covariance=True`."""

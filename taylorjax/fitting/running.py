@@ -8,30 +8,49 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from taylorjax.fitting.covariance import estimate_covariance, standard_errors
 from taylorjax.fitting.result import Result
 from taylorjax.fitting.trace import shaped_like_theta
 from taylorjax.inputs.theta import Layout
-from taylorjax.optimize import driver
-from taylorjax.optimize.driver import Outcome, Task
+from taylorjax.optimize import driver, judging
+from taylorjax.optimize.driver import Task
 from taylorjax.optimize.implicit import differentiable_solve
-from taylorjax.optimize.verdict.status import RUNNING, Status
+from taylorjax.optimize.judging import Outcome
+from taylorjax.optimize.lanes import eager_solver
+from taylorjax.optimize.methods.protocol import GOING
+from taylorjax.optimize.verdict.certificate import first_part
+from taylorjax.optimize.verdict.inspection import inspect
+from taylorjax.optimize.verdict.status import Status, status_of
+from taylorjax.program.contents import uses, widest
+from taylorjax.program.freezing import Frozen
 from taylorjax.program.freshness import tracing_in
-from taylorjax.program.tracing import is_transformed
+from taylorjax.program.tracing import is_transformed, stopped
 from taylorjax.progress import Pacer
 
 _BURST_SECONDS = 0.2
 # Compiled solvers are megabytes each, so only those used last are kept.
 _KEPT_SOLVERS = 64
+# An array of more entries is copied to the device once, and not for each burst.
+_SMALL_ARRAY = 1000
+# With arrays this small, the parts that run only briefly take under a millisecond even unoptimised, and compile in
+# three quarters of the time.
+_TINY = 256
+
+_Errors = tuple[Array, Any, Array, Array]  # the covariance, standard errors, degrees of freedom and `Caveat`
 
 
 class _Solver(NamedTuple):
-    blank: Any
     whole: Callable
+    eager: Callable
+    begin: Callable
+    take_over: Callable
+    opening: Callable
     advance: Callable
-    judge: Callable
-    report: Callable
+    question: Callable
+    act: Callable
+    errors: Callable
 
 
 def run(task: Task, layout: Layout, rows: int, covariance: bool) -> Result:
@@ -43,48 +62,97 @@ def run(task: Task, layout: Layout, rows: int, covariance: bool) -> Result:
 
 
 def _run(task: Task, layout: Layout, rows: int, covariance: bool) -> Result:
-    leaves, structure = jax.tree.flatten(task)
-    solver = _solver(structure, tuple(map(jax.typeof, leaves)), layout, rows, covariance)
-    if is_transformed(leaves):
-        return solver.whole(task)
+    solver = _solver(*_kind(task), layout, rows, covariance)
+    if is_transformed(task):
+        return solver.whole(task, None if is_transformed() else solver.eager(jax.tree.map(stopped, task)))
 
-    task = jax.tree.map(lambda leaf: jax.device_put(leaf) if np.size(leaf) > 1000 else leaf, task)
-    state, pacer, status = solver.blank(task), Pacer(_BURST_SECONDS, most=2**24), RUNNING
-    while status < 0:
-        began, trials = time.perf_counter(), np.int32(pacer.steps)
-        state = solver.advance(task, state, trials) if status == RUNNING else solver.judge(task, state)
-        status = int(state.status)
-        pacer.note(pacer.steps, time.perf_counter() - began)
-    result = solver.report(task, state)
-    steps, trace = int(result.steps), result.trace
-    if trace is not None:
-        trace = jax.tree.map(lambda column: jax.device_put(np.asarray(column)[: steps + 1]), trace)
-    return dataclasses.replace(result, steps=steps, status=Status(status), trace=trace)
+    # Each part is compiled only if this run comes to need it.
+    task = jax.tree.map(lambda leaf: jax.device_put(leaf) if np.size(leaf) > _SMALL_ARRAY else leaf, task)
+    state = solver.begin(task) if task.opening is None else driver.begin(task, rows)
+    pacer = Pacer(_BURST_SECONDS, most=2**24)
+    while (code := int(state.code)) < 0:
+        if code == GOING:
+            began = time.perf_counter()
+            state = (solver.opening if state.watch is None else solver.advance)(
+                task, state, np.int32(pacer.steps)
+            )
+            state.code.block_until_ready()
+            pacer.note(pacer.steps, time.perf_counter() - began)
+        elif state.watch is None:
+            state = solver.take_over(task, state._replace(memory=None))
+        else:
+            glance, look_closely = _certificate(*_kind(task.problem), layout.example, judging.is_dense(task))
+            point, tol, thorough = solver.question(task, state)
+            found, curvature, doubt = glance(task.problem, point, tol, thorough)
+            state = solver.act(
+                task, state, look_closely(task.problem, point, curvature, tol) if doubt else found
+            )
+    outcome = jax.device_get(judging.finish(state))
+    steps = int(outcome.steps)
+    outcome = outcome._replace(trace=jax.tree.map(lambda column: column[: steps + 1], outcome.trace))
+    errors = solver.errors(task, outcome._replace(trace=None)) if covariance else None
+    result = jax.device_put(_present(task, outcome, errors, layout))
+    return dataclasses.replace(result, steps=steps, status=Status(status_of(code)))
 
 
 @functools.lru_cache(maxsize=_KEPT_SOLVERS)
 def _solver(structure: Any, types: Any, layout: Layout, rows: int, covariance: bool) -> _Solver:
     """Jitted functions of their own for each kind of task: JAX frees what it compiled when they go."""
 
-    def present(task: Task, outcome: Outcome) -> Result:
-        matrix = errors = caveat = freedom = None
-        if covariance:
-            converged = outcome.status == Status.CONVERGED
-            matrix, caveat, freedom = estimate_covariance(task.problem, outcome.theta, converged)
-            errors = layout.unflatten(standard_errors(matrix))
-            matrix = matrix[0, 0] if layout.is_scalar else matrix
-        theta, gradient = layout.unflatten(outcome.theta), layout.unflatten(outcome.gradient)
-        trace = None if outcome.trace is None else shaped_like_theta(outcome.trace, layout)
-        loss, steps, status = outcome.loss, outcome.steps, outcome.status
-        exact = task.problem.function.program.modes.second != "differences"
-        return Result(
-            theta, loss, gradient, steps, status, trace, matrix, errors, freedom, exact, caveat, layout
-        )
+    def errors(task: Task, outcome: Outcome) -> _Errors:
+        matrix, caveat, freedom = estimate_covariance(task.problem, outcome)
+        shaped = layout.unflatten(standard_errors(matrix))
+        return matrix[0, 0] if layout.is_scalar else matrix, shaped, freedom, caveat
 
+    def whole(task: Task, known: Outcome | None) -> Result:
+        outcome = differentiable_solve(task, known, rows)
+        return _present(task, outcome, errors(task, outcome) if covariance else None, layout)
+
+    briefly = _brief_jit(structure.unflatten(types).problem.function, layout.size)
     return _Solver(
-        blank=jax.jit(lambda task: driver.begin(task, rows)),
-        whole=jax.jit(lambda task: present(task, differentiable_solve(task, rows))),
+        whole=jax.jit(whole),
+        eager=eager_solver(rows),
+        begin=jax.jit(lambda task: driver.begin(task, rows)),
+        take_over=briefly(lambda task, state: driver.take_over(task, state)),
+        opening=briefly(lambda task, state, trials: driver.advance(task, state, trials)),
         advance=jax.jit(lambda task, state, trials: driver.advance(task, state, trials)),
-        judge=jax.jit(lambda task, state: driver.judge(task, state)),
-        report=jax.jit(lambda task, state: present(task, driver.finish(task, state))),
+        question=briefly(lambda task, state: judging.question(task, state)),
+        act=briefly(lambda task, state, found: judging.act(task, state, found)),
+        errors=jax.jit(errors),
+    )
+
+
+@functools.lru_cache(maxsize=_KEPT_SOLVERS)
+def _certificate(
+    structure: Any, types: Any, theta: jax.ShapeDtypeStruct, dense: bool
+) -> tuple[Callable, Callable]:
+    """Its two parts, which all methods share."""
+    briefly = _brief_jit(structure.unflatten(types).function, theta.size)
+    return briefly(functools.partial(first_part, dense=dense)), briefly(lambda *inputs: inspect(*inputs))
+
+
+def _kind(tree: object) -> tuple[Any, tuple]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(map(jax.typeof, leaves))
+
+
+def _brief_jit(function: Frozen, size: int) -> Callable:
+    tiny = (
+        jax.default_backend() == "cpu"
+        and widest(function) * size <= _TINY
+        and not uses(function, "scan", "while")
+    )
+    return functools.partial(
+        jax.jit, compiler_options={"xla_backend_optimization_level": 0} if tiny else None
+    )
+
+
+def _present(task: Task, outcome: Outcome, errors: _Errors | None, layout: Layout) -> Result:
+    theta, gradient = layout.unflatten(outcome.theta), layout.unflatten(outcome.gradient)
+    trace = None if outcome.trace is None else shaped_like_theta(outcome.trace, layout)
+    exact = task.problem.function.program.modes.second != "differences"
+    matrix, errors_of_theta, freedom, caveat = errors or (None,) * 4
+    run = theta, outcome.loss, gradient, outcome.steps, status_of(outcome.ending), trace
+    return Result(
+        *run, matrix, errors_of_theta, freedom, caveat, outcome.ending, outcome.heading, exact, layout
     )

@@ -1,204 +1,179 @@
-"""The one loop that every method runs in: expand the loss, step, and check the step against the real loss."""
+"""The one loop that every method runs in. A run is a `State`, and its `code` says what has to happen to it next."""
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from taylorjax.optimize.control import choose, like, when
-from taylorjax.optimize.methods.protocol import Proposal, Stepper
+from taylorjax.optimize.control import choose, like
+from taylorjax.optimize.methods.protocol import GOING, STUCK, Course, Method, Step
 from taylorjax.optimize.problem import Point, Problem
 from taylorjax.optimize.recording import Recording, blank_trace, record
-from taylorjax.optimize.verdict.inspection import Findings, inspect
-from taylorjax.optimize.verdict.status import DRIFTING, RUNNING, SETTLED, STUCK, Status
-from taylorjax.optimize.verdict.stopping import Course, has_run_away
-from taylorjax.optimize.verdict.watch import DRIFT_STEPS, HOPELESS_STEPS, IDLE_STEPS, SLOW_STEPS, Watch
+from taylorjax.optimize.verdict.status import Ending
+from taylorjax.optimize.verdict.walk import huge
+from taylorjax.optimize.watch import Watch
+from taylorjax.program.derivatives import off_zero
+
+# Beside the methods' signals, two more reasons to ask for the certificate. A code from 0 up is an `Ending`.
+OUT_OF_STEPS, ESCAPED = -5, -6
+HANDED_ON = -7  # from the opening, with no need of a certificate
+# A run has not run away unless it has gone this many times further than its start, which may be huge itself.
+_BEYOND_START = 1e6
 
 
 class Task(NamedTuple):
     problem: Problem
-    method: Stepper
-    theta0: Array
+    method: Method
+    opening: Method | None  # runs first, unwatched, until its first signal
+    theta0: Array  # in the box
     tol: Array
     max_steps: Array
     valid: Array  # false if a traced option is out of range
 
 
 class State(NamedTuple):
-    point: Point
-    proposal: Proposal
-    fresh: Array  # the proposal is the start or a point found by inspection, and is taken without review
-    memory: Any
-    course: Course
-    watch: Watch
-    best: Point | None  # kept only for methods that can go uphill
-    status: Array
+    point: Point  # with no Hessian
+    proposal: Array
+    nu: Array | None  # of the proposal, if there is a trace
+    fresh: Array  # the proposal is not the method's own
+    steps: Array  # -1 until the start is expanded
+    code: Array
+    heading: Array  # the sign of each parameter that runs off
     trace: Recording | None
+    memory: Any = None
+    watch: Watch | None = None  # None during the opening
+    best: Point | None = None  # kept only for methods that can go uphill
 
 
-class Outcome(NamedTuple):
-    theta: Array
-    loss: Array
-    gradient: Array
-    steps: Array
-    status: Array
-    trace: Recording | None
-
-
-def solve(task: Task, rows: int) -> Outcome:
-    """The whole run as one computation. `rows` is the length of the trace, or 0 for none."""
-    return finish(task, conclude(task, begin(task, rows)))
-
-
-def conclude(task: Task, state: State) -> State:
-    """Step and inspect in turn until the run has its final status."""
-
-    def run_and_judge(state: State) -> State:
-        state = advance(task, state, None)
-        return when(state.status < RUNNING, lambda state: judge(task, state), state)
-
-    return lax.while_loop(lambda state: state.status <= RUNNING, run_and_judge, state)
+def descends(method: Method) -> bool:
+    return getattr(method, "descends", False)
 
 
 def begin(task: Task, rows: int) -> State:
-    """The state before anything is evaluated. The start is the first proposal, so the loss compiles once."""
-    problem, method, theta = task.problem, task.method, task.problem.clip(task.theta0)
-    memory, zero, count = method.init(problem, theta), jnp.zeros((), theta.dtype), jnp.int32(0)
-    nan = jnp.full((), jnp.nan, problem.function.output.dtype)
-    hessian = jnp.zeros((theta.size, theta.size), theta.dtype) if method.uses_hessian else None
-    point = Point(theta, nan, jnp.full_like(theta, jnp.nan), hessian)
-    return State(
-        point=point,
-        proposal=Proposal(theta, zero + jnp.nan, count + RUNNING, jnp.bool_(False), jnp.bool_(False)),
+    """The state before anything is evaluated. The start is the first proposal, so that the loss compiles once.
+
+    `rows` is the length of the trace, or 0 for none. An opening's state is NumPy's, and needs no compiling.
+    """
+    problem, theta = task.problem, task.theta0
+    full: Any = np.full
+    point = Point(
+        theta, full((), np.nan, problem.function.output.dtype), full(theta.shape, np.nan, theta.dtype)
+    )
+    nu, steps, code = (
+        full((), np.nan, theta.dtype) if rows else None,
+        full((), -1, np.int32),
+        full((), GOING, np.int32),
+    )
+    state = State(point, theta, nu, full((), True), steps, code, full(theta.shape, 0, np.int8), None)
+    state = (
+        take_over(task, state)
+        if task.opening is None
+        else state._replace(memory=task.opening.init(problem, theta))
+    )
+    if rows:
+        state = state._replace(trace=blank_trace(jax.eval_shape(_step, task, state).point, rows))
+    return state
+
+
+def take_over(task: Task, state: State) -> State:
+    """The state in which the method goes on from where the opening stopped."""
+    point, problem = state.point, task.problem
+    watch = Watch.blank(point)._replace(extent=jnp.abs(task.theta0))
+    memory, best = task.method.init(problem, point.theta), None if descends(task.method) else point
+    return state._replace(
+        proposal=point.theta,
         fresh=jnp.bool_(True),
+        code=jnp.where(state.code == HANDED_ON, GOING, state.code),
         memory=memory,
-        course=Course(task.tol, nan, jnp.abs(theta), jnp.zeros_like(theta), count - 1),
-        watch=Watch.blank(point),
-        best=None if method.safeguarded else point._replace(hessian=None),
-        status=count + RUNNING,
-        trace=blank_trace(point, rows) if rows else None,
+        watch=watch,
+        best=best,
     )
 
 
-def advance(task: Task, state: State, trials: Array | None) -> State:
-    """Step until the run ends or needs inspection, or for at most so many trials."""
+def advance(task: Task, state: State, trials: Array | None = None) -> State:
+    """Step until the run ends or needs the certificate, or for at most so many trials."""
     if trials is None:
-        return lax.while_loop(lambda s: s.status == RUNNING, lambda s: _try_step(task, s), state)
+        return lax.while_loop(lambda s: s.code == GOING, lambda s: _try(task, s), state)
     return lax.while_loop(
-        lambda c: (c[0].status == RUNNING) & (c[1] > 0),
-        lambda c: (_try_step(task, c[0]), c[1] - 1),
-        (state, trials),
+        lambda c: (c[0].code == GOING) & (c[1] > 0), lambda c: (_try(task, c[0]), c[1] - 1), (state, trials)
     )[0]
 
 
-def _try_step(task: Task, state: State) -> State:
-    problem, method, old, course = task.problem, task.method, state.point, state.course
-    starting = course.steps < 0
+def _course(task: Task, state: State) -> Course:
+    return Course(state.proposal, state.point, state.fresh, state.steps + 1, task.tol)
 
-    trial = method.evaluate(problem, state.memory, old, state.proposal.theta, state.fresh)
-    usable = problem.usable(trial)
-    accepted, memory = method.review(problem, state.memory, old, trial, course, state.fresh)
-    accepted = ((accepted | state.fresh) & usable) | starting
-    point = choose(accepted, trial, old)
 
-    # A refused trial is no step, except that a run told never to stop must be able to stand still.
-    moved = jnp.any(point.theta != old.theta) if method.safeguarded else accepted
-    stepped = moved | state.fresh | ((task.tol == 0) & (state.proposal.signal != RUNNING))
-    epsilon = point.theta - old.theta
-    watch = choose(stepped, state.watch.after(problem, point, epsilon, course, state.fresh), state.watch)
-    course = Course(
-        task.tol,
-        jnp.where(starting, trial.loss, course.first_loss),
-        jnp.maximum(course.extent, jnp.abs(point.theta)),
-        jnp.where(moved, epsilon, course.last_step),
-        course.steps + stepped,
-    )
-    proposal, memory = method.step(problem, memory, point, course)
+def _step(task: Task, state: State) -> Step:
+    method = task.method if task.opening is None or state.watch is not None else task.opening
+    return method.step(task.problem, state.memory, _course(task, state))
 
-    status = _signal(task, proposal, watch, course, stepped)
-    runaway = has_run_away(point, task.theta0, course)
-    if method.safeguarded:
-        # Far off, minus infinity is more likely an underflow inside the loss. Right beside, it is a pole.
-        beside = jnp.all(jnp.abs(trial.theta - old.theta) <= problem.eps**0.5 * course.extent)
-        runaway |= (trial.loss == -jnp.inf) & beside
+
+def _try(task: Task, state: State) -> State:
+    old, starting, step = state.point, state.steps < 0, _step(task, state)
+    step = step._replace(proposal=task.problem.clip(step.proposal))
+    if state.watch is None:
+        stepped = starting | jnp.any(step.point.theta != old.theta)
+        # A run told never to stop goes on with the method itself.
+        code = jnp.where(
+            (task.tol == 0) & (step.signal != GOING) & (step.signal != Ending.BAD_START),
+            HANDED_ON,
+            step.signal,
+        )
+        new = state._replace(
+            point=step.point._replace(hessian=None),
+            proposal=step.proposal,
+            fresh=jnp.bool_(False),
+            code=code,
+            memory=step.memory,
+        )
     else:
-        runaway |= ~usable
-    status = jnp.where(runaway, Status.DIVERGED, status)
-    status = jnp.where(state.fresh & ~usable & ~runaway, Status.STALLED, status)
-    status = jnp.where(starting & ~(usable & task.valid), Status.BAD_START, status)
-
-    best, trace = state.best, state.trace
-    if best is not None:
-        best = choose(starting | (point.loss <= best.loss), point._replace(hessian=None), best)
-    if trace is not None:
+        new, stepped = _watched(task, state, state.watch, step)
+    steps = state.steps + stepped
+    code = jnp.where((steps >= task.max_steps) & (new.code < 0), OUT_OF_STEPS, new.code)
+    new = new._replace(steps=steps, code=jnp.where(task.valid, code, Ending.BAD_START))
+    if state.trace is not None:
         # As in the note's tables, a first-order method shows its step size in row 0 too.
-        nu = jnp.where(starting & (not method.uses_hessian), proposal.nu, state.proposal.nu)
-        trace = record(trace, course.steps, stepped, point, nu, epsilon, old.loss - point.loss)
-    return like(state, State(point, proposal, False, memory, course, watch, best, status, trace))  # type: ignore[arg-type]
-
-
-def _signal(task: Task, proposal: Proposal, watch: Watch, course: Course, stepped: Array) -> Array:
-    """Carry on, stop, or have the point inspected? The method has the first word."""
-    method, look = task.method, watch.idle == IDLE_STEPS
-    if not method.knows_accuracy:
-        look |= watch.least <= watch.threshold
-    own = jnp.where(stepped & look, SETTLED, RUNNING)
-    if method.safeguarded:
-        drifting = (watch.drift > 0) & (watch.drift % DRIFT_STEPS == 0)
-        if method.uses_hessian:
-            drifting |= (course.steps + 1) % SLOW_STEPS == 0
-        own = jnp.where(watch.idle >= HOPELESS_STEPS, STUCK, jnp.where(stepped & drifting, DRIFTING, own))
-    out_of_steps = course.steps >= task.max_steps
-    own = jnp.where(out_of_steps, SETTLED, own)
-    signal = jnp.where((proposal.signal == RUNNING) | (own == STUCK), own, proposal.signal)
-    return jnp.where((task.tol == 0) & ~out_of_steps, RUNNING, signal)
-
-
-def judge(task: Task, state: State) -> State:
-    """Inspect a point where the steps have slowed: end the run, carry on, or move to a lower point."""
-    problem, method, course, watch = task.problem, task.method, state.course, state.watch
-    idle = (watch.idle >= IDLE_STEPS) if method.safeguarded else watch.at_rest(problem, state.point)
-    stuck = (state.proposal.signal == STUCK) | idle
-    point = state.point
-    if method.uses_hessian and problem.approximates_hessian(point.theta):
-        point = when(~state.proposal.exact, problem.with_hessian, point)
-    found = inspect(problem, point, course, jnp.where(stuck, STUCK, state.status), method.safeguarded)
-
-    jump = found.descends & method.safeguarded
-    carry_on = jnp.where(course.steps >= task.max_steps, Status.MAX_STEPS, RUNNING)
-    status = jnp.where(jump, carry_on, _verdict(task, state, found, carry_on))
-    # Come back when the gradient has shrunk by as much as the Newton step has to.
-    threshold = watch.least * jnp.clip(jnp.nan_to_num(0.5 / found.excess), 1e-4, 0.5)
-    new = state._replace(
-        proposal=state.proposal._replace(theta=jnp.where(jump, found.lowest, state.proposal.theta)),
-        fresh=jump,
-        watch=watch._replace(threshold=threshold),
-        status=status,
-    )
+        nu = jnp.where(starting & (step.point.hessian is None), step.nu, state.nu)  # type: ignore[arg-type]
+        point = new.point._replace(hessian=step.point.hessian)
+        trace = record(state.trace, steps, stepped, point, nu, point.theta - old.theta, old.loss - point.loss)
+        new = new._replace(trace=trace, nu=step.nu)  # type: ignore[arg-type]
     return like(state, new)
 
 
-def _verdict(task: Task, state: State, found: Findings, carry_on: Array) -> Array:
-    watch, theta = state.watch, state.point.theta
-    if task.method.safeguarded:
-        gives_up = watch.idle >= HOPELESS_STEPS
-    else:
-        gives_up = (watch.idle >= IDLE_STEPS) & jnp.all(state.proposal.theta == theta)
-    # A plateau is a minimum if the loss came to rest on it, and not if it only faded below rounding error.
-    faded = found.levels_off & ~found.descends & (watch.drifted | ~state.proposal.landed)
-    lost = found.unresolved & (jnp.max(jnp.abs(theta)) > 1e3 * jnp.max(jnp.abs(task.theta0)))
-    verdicts = (  # the first that applies
-        (found.stationary & lost, Status.DIVERGED),
-        (found.stationary & (found.descends | found.concave), Status.NOT_A_MINIMUM),
-        (faded & (state.course.steps > 0), Status.DIVERGED),
-        (found.stationary & ~faded, Status.CONVERGED),
-        (faded | gives_up | (state.proposal.signal == STUCK), Status.STALLED),
+def _watched(task: Task, state: State, watch: Watch, step: Step) -> tuple[State, Array]:
+    """The state after a method's answer, and whether that counts as a step."""
+    problem, old, starting, checked = task.problem, state.point, state.steps < 0, descends(task.method)
+    usable = problem.usable(step.point)
+    point = choose(usable | starting, step.point._replace(hessian=None), old)
+    # A refused trial is no step, except that a run told never to stop must be able to stand still.
+    resting = (task.tol == 0) & (step.signal == STUCK)
+    stepped = starting | (jnp.any(point.theta != old.theta) | resting if checked else usable)
+    watch = choose(stepped | (state.fresh & usable), watch.after(problem, _course(task, state), step), watch)
+    code = jnp.where(task.tol == 0, GOING, watch.signal(step, state.fresh, checked))
+
+    size, limit = jnp.abs(point.theta), huge(point.theta.dtype)
+    far = size > _BEYOND_START * jnp.abs(task.theta0)
+    escaped = jnp.any(far & ((size > limit) | (point.loss < -limit)))
+    heading = jnp.where(escaped & checked & far & (size > _BEYOND_START), jnp.sign(point.theta), 0)
+    code = jnp.where(escaped, Ending.UNBOUNDED if checked else ESCAPED, code)
+    # At a zero that the driver chose, the loss may have no derivative. The point beside it does.
+    beside = problem.clip(off_zero(state.proposal))
+    retry = state.fresh & ~(usable | starting) & jnp.any(beside != state.proposal)
+    failure = jnp.where(
+        starting, Ending.BAD_START, jnp.where(retry, GOING, Ending.STUCK if checked else ESCAPED)
     )
-    return jnp.select([applies for applies, _ in verdicts], [int(status) for _, status in verdicts], carry_on)
-
-
-def finish(task: Task, state: State) -> Outcome:
-    point = state.point._replace(hessian=None)
-    if state.best is not None:
-        point = choose((state.status == Status.CONVERGED) | (task.tol == 0), point, state.best)
-    return Outcome(point.theta, point.loss, point.gradient, state.course.steps, state.status, state.trace)
+    new = state._replace(
+        point=point,
+        proposal=jnp.where(retry, beside, step.proposal),
+        fresh=retry,
+        code=jnp.where(usable, code, failure),
+        heading=heading,
+        memory=choose(retry, state.memory, step.memory),
+        watch=watch,
+        best=None
+        if state.best is None
+        else choose(starting | (point.loss <= state.best.loss), point, state.best),
+    )
+    return new, stepped | retry  # it counts, or a run could go back to the same zero for ever

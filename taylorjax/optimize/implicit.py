@@ -9,24 +9,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from taylorjax.optimize.driver import Outcome, Task
+from taylorjax.optimize.driver import Task
+from taylorjax.optimize.judging import Outcome
 from taylorjax.optimize.lanes import solve_in_chunks
 from taylorjax.optimize.linalg.dense import diagonal, dot, restrict
-from taylorjax.optimize.linalg.krylov import Product, conjugate_gradients, equilibrate
+from taylorjax.optimize.linalg.krylov import FIRST_ROUNDS, Product, conjugate_gradients, equilibrate
 from taylorjax.optimize.problem import Point, Problem, only
-from taylorjax.optimize.verdict.status import Status
+from taylorjax.optimize.verdict.status import Ending
 from taylorjax.program.derivatives import push_gradient
 
 _MAX_SOLVED_DENSELY = 1000
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def differentiable_solve(task: Task, rows: int) -> Outcome:
-    return solve_in_chunks(task, rows)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def differentiable_solve(task: Task, known: Outcome | None, rows: int) -> Outcome:
+    """The outcome of the task, which may be `known` already."""
+    return solve_in_chunks(task, rows) if known is None else known
 
 
-def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[Outcome, Outcome]:
-    outcome = differentiable_solve(primals[0], rows)
+def _solve_jvp(rows: int, primals: tuple, tangents: tuple) -> tuple[Outcome, Outcome]:
+    outcome = differentiable_solve(primals[0], primals[1], rows)
     problem, change, theta = primals[0].problem, tangents[0].problem, outcome.theta
     free = problem.free(Point(theta, outcome.loss, outcome.gradient))
 
@@ -54,14 +56,16 @@ def _solve_jvp(rows: int, primals: tuple[Task], tangents: tuple[Task]) -> tuple[
         gradient = jnp.where(free, 0, direct.gradient + _linear_product(problem, theta, None)(response))
 
     # An unconverged run solves no equation, so it has no derivative; nor has the path that a run took.
-    known = jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan).astype(theta.dtype)
+    known = jnp.where(outcome.ending == Ending.MINIMUM, 1, jnp.nan).astype(theta.dtype)
     trace = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) * direct.loss.astype(x.dtype), outcome.trace)
-    count = jax.custom_derivatives.zero_from_primal(outcome.steps)
+    count, heading = map(jax.custom_derivatives.zero_from_primal, (outcome.steps, outcome.heading))
     loss = known.astype(direct.loss.dtype) * direct.loss
     for tangent in (tangents[0].theta0, change.lower, change.upper):
         if tangent is not None and not _is_zero(tangent):
             response += 0 * tangent  # so that the NaN reaches these too
-    return outcome, Outcome(known * (carried + response), loss, known * gradient, count, count, trace)
+    return outcome, Outcome(
+        known * (carried + response), loss, known * gradient, count, count, heading, trace
+    )
 
 
 differentiable_solve.defjvp(_solve_jvp, symbolic_zeros=True)
@@ -90,7 +94,7 @@ def _solve_hessian(problem: Problem, theta: Array, free: Array | None, target: A
         return jnp.where(regular, cho_solve((root, True), target / scale) / scale, jnp.nan)
 
     def by_products(product: Product, target: Array) -> Array:
-        scale, rtol = equilibrate(product, jnp.ones_like(target), 0, 4), problem.eps**0.7
+        scale, rtol = equilibrate(product, jnp.ones_like(target), 0, FIRST_ROUNDS), problem.eps**0.7
         k = conjugate_gradients(lambda v: product(v / scale) / scale, target / scale, rtol, 4 * at.size)
         return jnp.where(k.solved, k.solution / scale, jnp.nan)
 

@@ -1,19 +1,26 @@
 """Many runs at once. A batched loop lasts as long as its slowest lane, so lanes are regrouped."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import lax
 
-from taylorjax.optimize.driver import Outcome, State, Task, advance, begin, conclude, finish, solve
-from taylorjax.optimize.verdict.status import RUNNING
+from taylorjax.inputs.devices import core_count
+from taylorjax.optimize.batch import Batch, chunk_starts, joined
+from taylorjax.optimize.driver import State, Task, advance, begin
+from taylorjax.optimize.judging import Outcome, conclude, finish, open_alone, solve
+from taylorjax.optimize.methods.protocol import GOING
 from taylorjax.program.contents import widest
+from taylorjax.program.tracing import is_transformed
 
 # The most entries in any one array of a chunk: a CPU's should stay near its cache, an accelerator's fill it.
 CPU_ENTRIES, ACCELERATOR_ENTRIES = 2**17, 2**25
-_MAX_CHUNK = 256
+# A chunk lasts as long as its slowest lane. Lanes that the opening left differ most, so they go in smaller ones.
+_MAX_CHUNK, _FEW = 256, 16
 # A batched loop copies all that it carries at every step, so long traces are made one by one.
 _MAX_BATCHED_ROWS = 256
 # From jax 0.12 a loop over small arrays compiles to one native function, and lanes are fastest one by one.
@@ -24,75 +31,90 @@ _MANY_LANES, _STRAGGLERS = 2**14, 1 / 16
 
 def solve_in_chunks(task: Task, rows: int) -> Outcome:
     """`solve`, with its own rule for `vmap`."""
+    return _with_rule(lambda task: solve(task, rows), lambda lanes: _end(lanes, _lead(lanes, rows), rows))(
+        task
+    )
 
-    @jax.custom_batching.custom_vmap
-    def run(task: Task) -> Outcome:
-        return solve(task, rows)
 
-    size = 1 if rows > _MAX_BATCHED_ROWS else _lanes_together(task)
+def eager_solver(rows: int) -> Callable[[Task], Outcome]:
+    """The same outside `jit`, where lanes can go to threads, and what no lane needs is never compiled."""
+    whole = jax.jit(lambda task: solve_in_chunks(task, rows))
+    programs: dict[Hashable, Callable] = {}
+
+    def on_threads(stage: Callable, lanes: Batch, *earlier: Sequence) -> list:
+        size = -(-lanes.count // min(core_count(), lanes.count))
+        starts, key = chunk_starts(lanes.count, size), (stage, lanes.batched, lanes.count)
+        if key not in programs:  # here, since JAX's settings belong to a thread
+            share = jax.jit(lambda lanes, start, *led: stage(lanes.part(start, size), *led, rows))
+            programs[key] = share.lower(lanes, starts[0], *(column[0] for column in earlier)).compile()
+        double = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+        def call(*inputs: object) -> Any:
+            with jax.enable_x64(double):
+                return jax.device_get(programs[key](lanes, *inputs))
+
+        with ThreadPoolExecutor(len(starts)) as pool:
+            return list(pool.map(call, starts, *earlier))
+
+    def run(lanes: Batch) -> Outcome:
+        if (
+            is_transformed(lanes)
+            or jax.default_backend() != "cpu"
+            or jax.device_count() > 1
+            or not lanes.count
+        ):
+            return lanes.together(whole, lanes.task)
+        parts = on_threads(_lead, lanes := jax.device_put(lanes))
+        if isinstance(parts[0], State):
+            unfinished = any((part.code < 0).any() for part in parts)
+            parts = on_threads(_end, lanes, parts) if unfinished else list(map(finish, parts))
+        return jax.device_put(jax.tree.map(lambda *leaves: joined(np, np.stack(leaves), lanes.count), *parts))
+
+    return _with_rule(whole, run)
+
+
+def _with_rule(one: Callable[[Task], Outcome], many: Callable[[Batch], Outcome]) -> Callable[[Task], Outcome]:
+    run = jax.custom_batching.custom_vmap(one)
 
     @run.def_vmap
-    def run_lanes(lanes: int, batched: list[Task], task: Task) -> tuple[Outcome, Outcome]:
-        if jax.default_backend() == "cpu":
-            outcome = _in_chunks(task, batched[0], lanes, size, rows)
-        elif lanes < _MANY_LANES:
-            outcome = _in_chunks(task, batched[0], lanes, max(lanes, 2), rows)
-        else:
-            outcome = stragglers_apart(task, batched[0], lanes, rows)
+    def run_lanes(count: int, batched: list[Task], task: Task) -> tuple[Outcome, Outcome]:
+        outcome = many(Batch(task, tuple(jax.tree.leaves(batched)), count))
         return outcome, jax.tree.map(lambda _: True, outcome)
 
-    return run(task)
+    return run
 
 
-def stragglers_apart(task: Task, batched: Task, lanes: int, rows: int) -> Outcome:
-    """Step all lanes while many run. Then gather those that are slow or need inspection, a few at a time."""
-    few = max(1, int(lanes * _STRAGGLERS))
-
-    def over_lanes(function: Callable) -> Callable:
-        return jax.vmap(function, in_axes=(_axes(batched), 0))
-
-    def conclude_some(states: State) -> State:
-        chosen = jnp.argsort(states.status > RUNNING)[:few]
-        some = jax.tree.map(lambda leaf: leaf[chosen], states)
-        some = over_lanes(conclude)(_part(task, batched, lambda leaf: leaf[chosen]), some)
-        return jax.tree.map(lambda whole, new: whole.at[chosen].set(new), states, some)
-
-    states = over_lanes(lambda task, _: begin(task, rows))(task, jnp.arange(lanes))
-    states = lax.while_loop(
-        lambda states: jnp.sum(states.status == RUNNING) > few,
-        lambda states: over_lanes(lambda task, state: advance(task, state, jnp.int32(1)))(task, states),
-        states,
-    )
-    states = lax.while_loop(lambda states: jnp.any(states.status <= RUNNING), conclude_some, states)
-    return over_lanes(finish)(task, states)
+def _lead(lanes: Batch, rows: int) -> State | Outcome:
+    """What all the lanes do together: the whole run, or as much as leaves few of them unfinished."""
+    if _has_stragglers(lanes):
+        return lax.while_loop(
+            lambda states: jnp.sum(states.code == GOING) > lanes.count * _STRAGGLERS,
+            lambda states: lanes.together(
+                lambda task, state: advance(task, state, jnp.int32(1)), lanes.task, states
+            ),
+            lanes.together(lambda task: begin(task, rows), lanes.task),
+        )
+    if lanes.task.opening is None or not lanes.count:
+        return lanes.in_chunks(lambda task: solve(task, rows), _chunk(lanes, rows))
+    return lanes.in_chunks(lambda task: open_alone(task, rows), _chunk(lanes, rows))
 
 
-def _axes(batched: Task) -> Task:
-    return jax.tree.map(lambda flag: 0 if flag else None, batched)
+def _end(lanes: Batch, led: State | Outcome, rows: int) -> Outcome:
+    if isinstance(led, Outcome):
+        return led
+    if not _has_stragglers(lanes):
+        return lanes.unfinished_apart(
+            conclude, led, min(_chunk(lanes, rows), _FEW) if jax.default_backend() == "cpu" else lanes.count
+        )
+
+    def end(task: Task, state: State) -> Outcome:
+        return conclude(task, state if task.opening is None else advance(task, state))
+
+    return lanes.unfinished_apart(end, led, max(1, int(lanes.count * _STRAGGLERS)))
 
 
-def _part(task: Task, batched: Task, take: Callable[[Array], Array]) -> Task:
-    return jax.tree.map(lambda flag, leaf: take(leaf) if flag else leaf, batched, task)
-
-
-def _in_chunks(task: Task, batched: Task, lanes: int, most: int, rows: int) -> Outcome:
-    part = functools.partial(_part, task, batched)
-    if most == 1 and lanes:
-        return lax.map(lambda lane: solve_in_chunks(part(lambda leaf: leaf[lane]), rows), jnp.arange(lanes))
-    run_together = jax.vmap(lambda task: solve(task, rows), in_axes=(_axes(batched),))
-    if lanes <= most:
-        return run_together(task)
-    chunks = -(-lanes // most)
-    size = -(-lanes // chunks)
-
-    def run_from(start: Array) -> Outcome:
-        return run_together(part(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size)))
-
-    def join(parts: Array) -> Array:
-        return jnp.concatenate([lax.collapse(parts[:-1], 0, 2), parts[-1, chunks * size - lanes :]])
-
-    # The last chunk is shifted back to fit, so that there is one shape to compile.
-    return jax.tree.map(join, lax.map(run_from, jnp.minimum(jnp.arange(chunks) * size, lanes - size)))
+def _has_stragglers(lanes: Batch) -> bool:
+    return jax.default_backend() != "cpu" and lanes.count >= _MANY_LANES
 
 
 def lanes_at_once(entries: int, on_cpu: bool) -> int:
@@ -100,9 +122,12 @@ def lanes_at_once(entries: int, on_cpu: bool) -> int:
     return max(1, (CPU_ENTRIES if on_cpu else ACCELERATOR_ENTRIES) // entries)
 
 
-def _lanes_together(task: Task) -> int:
-    entries = widest(task.problem.function) * (task.theta0.size if task.method.uses_hessian else 1)
+def _chunk(lanes: Batch, rows: int) -> int:
+    if jax.default_backend() != "cpu":
+        return lanes.count
+    dense = getattr(lanes.task.method, "dense", False)
+    entries = widest(lanes.task.problem.function) * (lanes.task.theta0.shape[-1] if dense else 1)
     # First-order lanes on shared data gain more from batching, which makes matrix products of them.
-    if entries <= _NATIVE_ELEMENTS * (64 if task.method.uses_hessian else 1):
+    if rows > _MAX_BATCHED_ROWS or entries <= _NATIVE_ELEMENTS * (64 if dense else 1):
         return 1
     return min(_MAX_CHUNK, lanes_at_once(2 * entries, on_cpu=True))  # each array has its derivative beside it

@@ -9,13 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from taylorjax.program import derivatives
-from taylorjax.program.contents import uses
 from taylorjax.program.freezing import Frozen
 
 # The most parameters for which a dense Hessian is formed.
 MAX_DENSE = 5000
-# From this size a Hessian costs so many gradients that it is worth updating instead of recomputing.
-REUSE_FROM = 24
 
 
 class Point(NamedTuple):
@@ -41,17 +38,11 @@ class Problem:
     def least_squares(self) -> bool:
         return self.function.output.ndim == 1
 
-    @property
-    def is_iterative(self) -> bool:
-        """Whether the loss runs a solver of its own, whose values and gradient agree only to its tolerance."""
-        return uses(self.function, "while", "call_hi_primitive")
-
-    def approximates_hessian(self, theta: Array) -> bool:
-        """Whether Newton's method may step with a cheaper matrix than the true Hessian."""
-        return self.least_squares or theta.size >= REUSE_FROM
-
     def loss(self, theta: Array) -> Array:
-        value = self.function(theta)
+        return self.total(self.function(theta))
+
+    def total(self, value: Array) -> Array:
+        """The loss, from what the function returns."""
         return jnp.sum(value**2) / 2 if self.least_squares else value
 
     def expand(self, theta: Array) -> Point:
@@ -93,9 +84,15 @@ class Problem:
         """Which parameters may move: not fixed, and not pressed against a bound. None if there is no box."""
         if self.lower is None or self.upper is None:
             return None
+        return ~self.pressed(point) & (self.lower < self.upper)
+
+    def pressed(self, point: Point) -> Array:
+        """Which parameters of a problem with a box are held by a bound, and not merely fixed."""
+        assert self.lower is not None and self.upper is not None
         theta, g = point.theta, point.gradient
-        pressed = ((theta <= self.lower) & (g > 0)) | ((theta >= self.upper) & (g < 0))
-        return ~pressed & (self.lower < self.upper)
+        return (((theta <= self.lower) & (g > 0)) | ((theta >= self.upper) & (g < 0))) & (
+            self.lower < self.upper
+        )
 
     def slope(self, point: Point) -> Array:
         """The gradient of the free parameters, and zero for the others."""

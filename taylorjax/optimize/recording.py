@@ -14,13 +14,13 @@ MAX_TRACED_HESSIAN = 32
 Recording = dict[str, Any]  # arrays with a leading axis of rows; the Hessian may be None
 
 
-def _row(point: Point, nu: Array, epsilon: Array, delta: Array) -> Recording:
+def _row(point: Point, nu: object, epsilon: Array, delta: Array) -> Recording:
     hessian = point.hessian if point.theta.size <= MAX_TRACED_HESSIAN else None
     return point._asdict() | {"hessian": hessian, "nu": nu, "epsilon": epsilon, "delta": delta}
 
 
 def blank_trace(point: Point, rows: int) -> Recording:
-    row = _row(point, point.theta[0], point.theta, point.loss)
+    row = _row(point, jax.ShapeDtypeStruct((), point.theta.dtype), point.theta, point.loss)
     return jax.tree.map(lambda leaf: jnp.full((rows, *leaf.shape), jnp.nan, leaf.dtype), row)
 
 

@@ -67,3 +67,14 @@ def test_least_squares_agrees_with_statsmodels():
     assert (
         saturated.success and np.isnan(saturated.covariance).all() and "more residuals" in saturated.message
     )
+
+
+def test_a_redundant_pair_leaves_the_other_errors():
+    doubled = X[:, [0, 1, 2, 2]] * [1, 1, 1, -7]
+    counts = tj.minimize(poisson, {"beta": np.zeros(4)}, (doubled, COUNTS), covariance=True)
+    line = tj.least_squares(lambda t: doubled @ t["beta"] - COUNTS, {"beta": np.zeros(4)}, covariance=True)
+    for result, referee in (counts, sm.Poisson(COUNTS, X).fit(disp=0)), (line, sm.OLS(COUNTS, X).fit()):
+        np.testing.assert_allclose(
+            result.standard_errors["beta"], [*referee.bse[:2], np.nan, np.nan], rtol=1e-6
+        )
+        assert result.success and "for beta[2], beta[3]:" in result.message

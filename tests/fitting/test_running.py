@@ -22,7 +22,7 @@ def towards_target(x):
 
 
 def test_never_stale_and_never_compiled_again(compilations, monkeypatch):
-    assert tj.minimize(towards_target, 0).theta == pytest.approx(1.5)
+    assert tj.minimize(towards_target, 0, method=tj.Newton(shrinkage=0.99)).theta == pytest.approx(1.5)
     monkeypatch.setitem(globals(), "target", -4)
     with compilations() as compiled:
         result = tj.minimize(towards_target, 1.0, method=tj.Newton(shrinkage=0.999), tol=1e-7, max_steps=77)
@@ -91,7 +91,7 @@ def test_a_long_run_stops_on_ctrl_c():
     finally:
         signal.signal(signal.SIGALRM, previous)
     frame = next(entry for entry in caught.traceback if entry.frame.code.raw is running._run.__code__)
-    assert frame.locals["state"].course.steps < 2 * 10**9
+    assert frame.locals["state"].steps < 2 * 10**9
 
 
 @pytest.mark.parametrize("fit", [tj.minimize, tj.least_squares])

@@ -20,7 +20,7 @@ def test_finishing_stragglers_apart_changes_no_lane(method, monkeypatch):
     assert len(np.unique(expected[0])) >= 3
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(lanes, "_MANY_LANES", 50)
-    monkeypatch.delattr(lanes, "_in_chunks")
+    monkeypatch.delattr(lanes.Batch, "in_chunks")
     status, steps, theta = jax.vmap(run)(starts)
     np.testing.assert_array_equal(status, expected[0])
     np.testing.assert_allclose(theta, expected[2], atol=1e-12)

@@ -1,5 +1,6 @@
 """Dense linear algebra for symmetric systems, cheap at small sizes."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,13 +10,16 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike, DTypeLike
 
-# Up to this size plain array arithmetic beats a library call, and under vmap it does so many times over.
-SMALL = 8
+# Up to the first size a factorisation is written out. Up to the second, plain array arithmetic beats a library
+# call, which keeps XLA from compiling the loop around it as one function.
+SMALL, MEDIUM = 8, 24
+# A few operations in a row round by about this many eps.
+ROUNDINGS = 8
 
 
 def dot(a: Array, b: Array) -> Array:
     """The product of a vector or matrix with a vector."""
-    if b.size > SMALL:
+    if b.size > MEDIUM:
         return jnp.dot(a, b, precision="highest")
     return jnp.sum(a * b, axis=-1)
 
@@ -45,37 +49,89 @@ def ratio(numerator: ArrayLike, denominator: Array, otherwise: ArrayLike = 0) ->
 class Factor(NamedTuple):
     """A Cholesky factorisation. `pivot` is the least share of a diagonal entry that survived elimination."""
 
-    half_solve: Callable[[Array], Array]  # L⁻¹ b
-    finish_solve: Callable[[Array], Array]  # L⁻ᵀ b
+    solve: Callable[[Array], Array]  # A⁻¹b
+    energy: Callable[[Array], Array]  # bᵀA⁻¹b
     pivot: Array
-
-    def solve(self, vector: Array) -> Array:
-        return self.finish_solve(self.half_solve(vector))
 
     @property
     def definite(self) -> Array:
         # Cholesky itself accepts singular matrices whose last pivot is rounding error.
-        return self.pivot > 8 * jnp.finfo(self.pivot.dtype).eps
+        return self.pivot > ROUNDINGS * jnp.finfo(self.pivot.dtype).eps
 
 
 def cholesky(matrix: Array) -> Factor:
+    return (_unrolled if len(matrix) <= SMALL else _by_rows if len(matrix) <= MEDIUM else _by_lapack)(matrix)
+
+
+def _by_lapack(matrix: Array) -> Factor:
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+    def half_solve(b: Array) -> Array:
+        return solve_triangular(lower, b, lower=True)
+
+    return Factor(
+        lambda b: solve_triangular(lower, half_solve(b), lower=True, trans="T"),
+        lambda b: dot(half := half_solve(b), half),
+        jnp.min(diagonal(lower) ** 2 / diagonal(matrix)),
+    )
+
+
+def _by_rows(matrix: Array) -> Factor:
+    size, places = len(matrix), jnp.arange(len(matrix))
+    upper = lax.fori_loop(
+        0, size - 1, lambda k, a: a - jnp.outer(jnp.where(places > k, a[k] / a[k, k], 0), a[k]), matrix
+    )
+    pivots = diagonal(upper)
+    unit = upper / pivots[:, None]
+
+    def eliminate(b: Array) -> Array:
+        return lax.fori_loop(0, size - 1, lambda k, y: y - jnp.where(places > k, unit[k], 0) * y[k], b)
+
+    def substitute(done: Array, x: Array) -> Array:
+        return x - jnp.where(places < size - done, unit[:, size - done], 0) * x[size - done]
+
+    return Factor(
+        lambda b: lax.fori_loop(1, size, substitute, eliminate(b) / pivots),
+        lambda b: jnp.sum(eliminate(b) ** 2 / pivots),
+        jnp.min(pivots / jnp.abs(diagonal(matrix))),
+    )
+
+
+def _unrolled(matrix: Array) -> Factor:
     size = len(matrix)
-    if size > SMALL:
-        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return Factor(
-            lambda b: solve_triangular(lower, b, lower=True),
-            lambda b: solve_triangular(lower, b, lower=True, trans="T"),
-            jnp.min(diagonal(lower) ** 2 / diagonal(matrix)),
-        )
-    # Eliminating on [matrix | I] leaves the pivots on the left and the inverse unit triangle on the right.
-    table = jnp.concatenate([matrix, np.eye(size, dtype=matrix.dtype)], axis=1)
-    for k in range(size - 1):
-        below = np.arange(size)[:, None] > k
-        table = table - jnp.where(below, table[:, k : k + 1] / table[k, k], 0) * table[k : k + 1]
-    pivots = diagonal(table[:, :size])
-    inverse = table[:, size:] * lax.rsqrt(pivots)[:, None]
-    least = jnp.min(jnp.where(pivots > 0, pivots / diagonal(matrix), 0))
-    return Factor(lambda b: dot(inverse, b), lambda b: dot(inverse.T, b), least)
+    # LDLᵀ on single numbers, which the compiler keeps in registers.
+    rows = [jnp.unstack(row) for row in jnp.unstack(matrix)]
+    a, below, inverses = list(map(list, rows)), {}, []
+    for k in range(size):
+        inverses.append(1 / a[k][k])
+        for i in range(k + 1, size):
+            below[i, k] = a[i][k] * inverses[k]
+            for j in range(k + 1, i + 1):
+                a[i][j] -= below[i, k] * a[j][k]
+
+    def eliminate(b: Array) -> list[Array]:
+        y = list(jnp.unstack(b))
+        for i, k in below:
+            y[i] -= below[i, k] * y[k]
+        return y
+
+    def solve(b: Array) -> Array:
+        x = [y * inverse for y, inverse in zip(eliminate(b), inverses, strict=True)]
+        for i, k in reversed(below):
+            x[k] -= below[i, k] * x[i]
+        return jnp.stack(x)
+
+    shares = [a[k][k] / jnp.abs(rows[k][k]) for k in range(size)]
+    return Factor(
+        solve,
+        lambda b: dot(jnp.stack(eliminate(b)) ** 2, jnp.stack(inverses)),
+        functools.reduce(jnp.minimum, shares),
+    )
+
+
+def clearly_definite(factor: Factor, eps: float) -> Array:
+    """Whether a solve keeps half of its digits."""
+    return factor.pivot > eps**0.5
 
 
 def scrambled(size: int, seed: int | Array, dtype: DTypeLike) -> Array:

@@ -10,6 +10,8 @@ from taylorjax.optimize.linalg.dense import dot, scrambled, to_boundary
 
 # The diagonal is read off this many products. A prime seldom divides the width of a grid.
 _COLOURS = 7
+# Each round halves the error in the logarithm of a scale, so a first guess gets several.
+FIRST_ROUNDS = 4
 
 
 Product = Callable[[Array], Array]

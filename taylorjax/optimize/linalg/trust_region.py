@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from taylorjax.optimize.control import choose, like
 from taylorjax.optimize.linalg import dense
@@ -16,14 +17,16 @@ from taylorjax.optimize.problem import Point, Problem
 ACCEPTABLE = 0.01
 # After this many refusals in a row the ball has shrunk by a hundred orders of magnitude.
 MAX_REFUSALS = 40
+# The search for the damping bisects its logarithm, so this many factorisations exhaust any range.
 _MAX_FACTORISATIONS = 40
+# A step fits the ball within these multiples of the radius, which is itself only a guess.
+_SHORTEST, LONGEST = 0.75, 1.5
 
 
 class BallStep(NamedTuple):
     step: Array
     damping: Array
     interior: Array  # the ball did not get in the way: this is the Newton step, or as good as
-    pivot: Array  # of the undamped matrix, if that was the one solved; else 0
 
 
 class _Search(NamedTuple):
@@ -62,18 +65,16 @@ def ball_step(h: Array, g: Array, radius: Array, newton_radius: Array, guess: Ar
 
         barely_damped = (damping * length**2 <= -1e-3 * dot(g, step)) | (damping <= 2 * negligible)
         interior = solved & jnp.where(first, length <= newton_radius, short & barely_damped & ~concave)
-        fits = solved & (length >= 0.75 * radius) & (length <= 1.5 * radius)
+        fits = solved & (length >= _SHORTEST * radius) & (length <= LONGEST * radius)
         sideways = jnp.where(dot(weakest, g) > 0, -weakest, weakest)
         widened = step + dense.to_boundary(step, sideways, radius) * sideways
         cut = step * jnp.where(interior | short, 1, radius / length)
-        found = BallStep(
-            jnp.where(hard_case & ~fits, widened, cut), damping, interior, jnp.where(first, factor.pivot, 0)
-        )
+        found = BallStep(jnp.where(hard_case & ~fits, widened, cut), damping, interior)
 
         low = jnp.maximum(jnp.where(short, search.low, damping), jnp.maximum(search.low, -curvature))
         high = jnp.where(short, damping, search.high)
         # Newton's method on 1/length, which is nearly linear in the damping.
-        secular = damping + (length / norm(factor.half_solve(step))) ** 2 * (length / radius - 1)
+        secular = damping + length**2 / factor.energy(step) * (length / radius - 1)
         hint = jnp.where(solved, secular, jnp.where(first, jnp.maximum(guess, 1.5 * low), 0))
         between = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), 1e-3 * high)
         following = jnp.where((hint > low) & (hint < high), hint, between)
@@ -82,7 +83,7 @@ def ball_step(h: Array, g: Array, radius: Array, newton_radius: Array, guess: Ar
         return like(search, _Search(best, following, low, high, weakest, search.tries + 1, done))
 
     zero, steepness = jnp.zeros((), g.dtype), ratio(norm(g), radius)
-    downhill = BallStep(-ratio(g, steepness), steepness, jnp.bool_(False), zero)
+    downhill = BallStep(-ratio(g, steepness), steepness, jnp.bool_(False))
     low = jnp.maximum(jnp.maximum(-jnp.min(diagonal(h)), steepness - bound), 0)
     high, seed = steepness + 2 * bound, dense.scrambled(size, 0, g.dtype)
     start = _Search(downhill, zero, low, high, seed / norm(seed), jnp.int32(0), jnp.bool_(False))
@@ -120,7 +121,7 @@ def box_step(
         return *moved, choose(faces == 0, found, first), faces + 1, jnp.min(room) < 1
 
     zero = jnp.zeros((), g.dtype)
-    start = theta, g, free, BallStep(jnp.zeros_like(g), zero, jnp.bool_(False), zero), np.int32(0), np.True_
+    start = theta, g, free, BallStep(jnp.zeros_like(g), zero, jnp.bool_(False)), np.int32(0), np.True_
     to, _, _, first, _, _ = lax.while_loop(lambda c: c[5] & (c[4] < max_faces), cross_face, start)
     return to, first
 
@@ -159,3 +160,12 @@ class Ball(NamedTuple):
         reach = jnp.where(fresh, 0, jnp.where(agreement > 0.2, grown, jnp.where(accepted, 0.5, shrunk)))
         refusals = jnp.where(accepted | fresh, 0, self.refusals + 1)
         return accepted, like(self, self._replace(reach=reach, refusals=refusals))
+
+
+def restraint(weight: Array, most: ArrayLike) -> Array:
+    """By what to raise each parameter's stiffness, so that all move in proportion to their own sizes.
+
+    `weight` is stiffness times size. By stiffness alone, a rate on which the loss hardly depends just now is flung
+    to where it never matters again.
+    """
+    return jnp.clip(ratio(jnp.max(weight), weight, 1), 1, most)

@@ -12,9 +12,8 @@ from jax.typing import ArrayLike
 from taylorjax.inputs.options import check_traceable
 from taylorjax.inputs.theta import Layout
 from taylorjax.optimize.control import like
-from taylorjax.optimize.methods.protocol import Proposal, Stepper, step_size
+from taylorjax.optimize.methods.protocol import Course, Method, Step, step_size
 from taylorjax.optimize.problem import Point, Problem, only
-from taylorjax.optimize.verdict.stopping import Course
 from taylorjax.program.freezing import Frozen, freeze
 
 
@@ -25,9 +24,7 @@ class GradientDescent:
 
     step_size: ArrayLike | Callable
 
-    default_steps = 10_000
-
-    def prepare(self, problem: Problem, layout: Layout) -> tuple[Stepper, ArrayLike]:
+    def prepare(self, problem: Problem, layout: Layout) -> tuple[Method, ArrayLike]:
         if callable(self.step_size):
             nu, valid = freeze(self.step_size, jax.ShapeDtypeStruct((), jnp.int32)), True
             if getattr(nu.output, "shape", None) != ():
@@ -59,13 +56,11 @@ class Optax:
     optimizer: Any
     options: dict[str, Any]
 
-    default_steps = 10_000
-
     def __init__(self, optimizer: Any, **options: object) -> None:
         object.__setattr__(self, "optimizer", optimizer)
         object.__setattr__(self, "options", options)
 
-    def prepare(self, problem: Problem, layout: Layout) -> tuple[Stepper, ArrayLike]:
+    def prepare(self, problem: Problem, layout: Layout) -> tuple[Method, ArrayLike]:
         import optax
 
         if not callable(self.optimizer) and self.options:
@@ -114,19 +109,10 @@ class _Rule:
     update: Callable[[Point, Array, Any], tuple[Array, Array, Any]]
     start: Callable[[Array], Any] | None
 
-    safeguarded = False
-    knows_accuracy = False
-    uses_hessian = False
-
     def init(self, problem: Problem, theta: Array) -> Any:
         return None if self.start is None else self.start(theta)
 
-    def evaluate(self, problem: Problem, memory: Any, point: Point, theta: Array, fresh: Array) -> Point:
-        return problem.expand(theta)
-
-    def review(self, problem: Problem, memory: Any, *_: object) -> tuple[Array, Any]:
-        return jnp.bool_(True), memory
-
-    def step(self, problem: Problem, memory: Any, point: Point, course: Course) -> tuple[Proposal, Any]:
+    def step(self, problem: Problem, memory: Any, course: Course) -> Step:
+        point = problem.expand(course.theta)
         epsilon, nu, memory = self.update(point._replace(gradient=problem.slope(point)), course.steps, memory)
-        return Proposal(problem.clip(point.theta + only(problem.free(point), epsilon)), nu), memory
+        return Step(point, point.theta + only(problem.free(point), epsilon), memory, nu)

@@ -10,13 +10,20 @@ from jax.typing import ArrayLike
 
 from taylorjax.inputs.options import check_count
 from taylorjax.inputs.theta import Layout
-from taylorjax.optimize.control import like, when
+from taylorjax.optimize.control import choose, like, when
 from taylorjax.optimize.linalg.dense import dot, norm, ratio
 from taylorjax.optimize.linalg.trust_region import MAX_REFUSALS
-from taylorjax.optimize.methods.protocol import Proposal, Stepper, step_size
+from taylorjax.optimize.methods.protocol import (
+    GOING,
+    STUCK,
+    Course,
+    Method,
+    Step,
+    decrease,
+    immobile,
+    step_size,
+)
 from taylorjax.optimize.problem import Point, Problem, only
-from taylorjax.optimize.verdict.status import RUNNING, STUCK
-from taylorjax.optimize.verdict.stopping import Course, decrease, immobile, loss_noise
 
 
 class _Memory(NamedTuple):
@@ -34,12 +41,9 @@ class LBFGS:
 
     memory: int = 10
 
-    default_steps = 10_000
-    safeguarded = True
-    knows_accuracy = False
-    uses_hessian = False
+    descends = True
 
-    def prepare(self, problem: Problem, layout: Layout) -> tuple[Stepper, ArrayLike]:
+    def prepare(self, problem: Problem, layout: Layout) -> tuple[Method, ArrayLike]:
         check_count("memory", self.memory, at_least=1)
         return self, True
 
@@ -53,15 +57,12 @@ class LBFGS:
         pairs = pairs._replace(weights_memory=pairs.weights_memory.astype(theta.dtype))
         return _Memory(pairs, jnp.zeros_like(theta), zero, jnp.int32(0), zero)
 
-    def evaluate(self, problem: Problem, memory: _Memory, point: Point, theta: Array, fresh: Array) -> Point:
-        return problem.expand(theta)
-
-    def review(
-        self, problem: Problem, memory: _Memory, point: Point, trial: Point, course: Course, fresh: Array
+    def _review(
+        self, problem: Problem, memory: _Memory, point: Point, trial: Point, fresh: Array
     ) -> tuple[Array, _Memory]:
         step = trial.theta - point.theta
         promised = -dot(problem.slope(point), step)
-        fall = decrease(problem, point, trial, loss_noise(problem, point, course, jnp.abs(memory.curvature)))
+        fall = decrease(problem, point, trial)
         accepted = problem.usable(trial) & (promised > 0) & (fall > 1e-4 * promised)
         change = only(step != 0, trial.gradient - point.gradient)
         curvature = jnp.where(accepted, ratio(dot(change, step), dot(step, step)), memory.curvature)
@@ -75,7 +76,10 @@ class LBFGS:
         )
         return accepted, like(memory, new)
 
-    def step(self, problem: Problem, memory: _Memory, point: Point, course: Course) -> tuple[Proposal, Any]:
+    def step(self, problem: Problem, memory: _Memory, course: Course) -> Step:
+        trial = problem.expand(course.theta)
+        accepted, memory = self._review(problem, memory, course.point, trial, course.fresh)
+        point = choose(accepted | course.fresh, trial, course.point)
         g, free = problem.slope(point), problem.free(point)
 
         def turn(memory: _Memory) -> _Memory:
@@ -88,7 +92,9 @@ class LBFGS:
             )
             uphill, pairs = self._recursion().update(g, pairs, point.theta)
             direction = -only(free, uphill)
-            stride = jnp.where(course.steps > 0, 4 * norm(course.last_step), 0.1 * norm(point.theta))
+            stride = jnp.where(
+                course.steps > 0, 4 * norm(point.theta - course.point.theta), 0.1 * norm(point.theta)
+            )
             downhill = -g * ratio(jnp.where(stride > 0, stride, 1), norm(g))
             direction = jnp.where(keep & (dot(direction, g) < 0), direction, downhill)
             pairs = pairs._replace(updates=jnp.where(jnp.isfinite(point.gradient), point.gradient, 0))
@@ -96,7 +102,7 @@ class LBFGS:
 
         memory = when(memory.refusals == 0, turn, memory)
         epsilon = memory.length * memory.direction
-        stuck = immobile(problem, point, course, epsilon) | (memory.refusals >= MAX_REFUSALS)
+        stuck = immobile(problem, point, epsilon) | (memory.refusals >= MAX_REFUSALS)
         # Before giving up, try once more without the pairs, which may have gone bad.
         retry = stuck & (memory.curvature > 0) & (memory.refusals > 0)
         nu = step_size(g, epsilon)
@@ -106,5 +112,5 @@ class LBFGS:
             length=jnp.where(retry, 2, memory.length),
             refusals=jnp.where(retry, 1, memory.refusals),
         )
-        signal = jnp.where(stuck & ~retry, STUCK, RUNNING)
-        return Proposal(problem.clip(point.theta + epsilon), nu, signal), like(memory, new)
+        signal = jnp.where(stuck & ~retry, STUCK, GOING)
+        return Step(point, point.theta + epsilon, like(memory, new), nu, signal)

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from taylorjax.inputs.options import check_traceable
 from taylorjax.inputs.theta import Layout
 from taylorjax.optimize.linalg.dense import diagonal, identity, restrict
-from taylorjax.optimize.methods.protocol import Proposal, Stepper, step_size
-from taylorjax.optimize.methods.safeguarded_newton import SafeguardedNewton
-from taylorjax.optimize.problem import MAX_DENSE, Point, Problem, only
-from taylorjax.optimize.verdict.status import RUNNING, STUCK
-from taylorjax.optimize.verdict.stopping import Course
+from taylorjax.optimize.methods.lean_newton import LeanNewton
+from taylorjax.optimize.methods.protocol import GOING, STUCK, Course, Method, Step, step_size
+from taylorjax.optimize.methods.safeguarded_newton import REUSE_FROM, SafeguardedNewton
+from taylorjax.optimize.problem import MAX_DENSE, Problem, only
+from taylorjax.program.contents import widest
 
 
 @jax.tree_util.register_pytree_node_class
@@ -33,7 +33,7 @@ class Newton:
 
     default_steps = 5000
 
-    def prepare(self, problem: Problem, layout: Layout) -> tuple[Stepper, ArrayLike]:
+    def prepare(self, problem: Problem, layout: Layout) -> tuple[Method, ArrayLike]:
         if layout.size > MAX_DENSE:
             raise ValueError(
                 f"theta0 has {layout.size:,} parameters, and Newton's dense Hessian is limited to "
@@ -45,7 +45,9 @@ class Newton:
             return _FixedDamping(damping, shrinkage), valid & also_valid
         if self.damping != "auto":
             raise ValueError(f'damping must be "auto" or a number, not {self.damping!r}.')
-        return SafeguardedNewton(shrinkage), valid
+        # The opening takes a Hessian at every trial. With no array wider than theta, that is cheap beside its solve.
+        lean = problem.least_squares or layout.size < REUSE_FROM or widest(problem.function) <= layout.size
+        return SafeguardedNewton(shrinkage, LeanNewton(shrinkage) if lean else None), valid
 
     def tree_flatten(self) -> tuple[tuple, Hashable]:
         word = self.damping if isinstance(self.damping, str) else None
@@ -62,24 +64,17 @@ class _FixedDamping:
     damping: Array
     shrinkage: Array
 
-    safeguarded = False
-    knows_accuracy = False
-    uses_hessian = True
+    dense = True
 
     def init(self, problem: Problem, theta: Array) -> None:
         return None
 
-    def evaluate(self, problem: Problem, memory: None, point: Point, theta: Array, fresh: Array) -> Point:
-        return problem.expand_gauss_newton(theta) if problem.least_squares else problem.expand_twice(theta)
-
-    def review(self, problem: Problem, memory: None, *_: object) -> tuple[Array, None]:
-        return jnp.bool_(True), None
-
-    def step(self, problem: Problem, memory: None, point: Point, course: Course) -> tuple[Proposal, None]:
+    def step(self, problem: Problem, memory: None, course: Course) -> Step:
+        point = (problem.expand_gauss_newton if problem.least_squares else problem.expand_twice)(course.theta)
         g, free = problem.slope(point), problem.free(point)
         h = restrict(point.hessian + jnp.where(identity(g.size), self.damping, 0), free) / self.shrinkage
         epsilon = -g / h[0] if g.size == 1 else -jnp.linalg.solve(h, g)
         solved = jnp.all(jnp.isfinite(epsilon))
-        theta = problem.clip(point.theta + jnp.where(solved, only(free, epsilon), 0))
+        theta = point.theta + jnp.where(solved, only(free, epsilon), 0)
         nu = step_size(g, epsilon, 1 / jnp.mean(diagonal(h)))
-        return Proposal(theta, nu, jnp.where(solved, RUNNING, STUCK)), None
+        return Step(point, theta, None, nu, jnp.where(solved, GOING, STUCK))

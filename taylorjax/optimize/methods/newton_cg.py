@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from taylorjax.inputs.theta import Layout
-from taylorjax.optimize.control import like
+from taylorjax.optimize.control import choose, like
 from taylorjax.optimize.linalg.dense import dot, norm, ratio, to_boundary
-from taylorjax.optimize.linalg.krylov import conjugate_gradients, equilibrate
+from taylorjax.optimize.linalg.krylov import FIRST_ROUNDS, conjugate_gradients, equilibrate
 from taylorjax.optimize.linalg.trust_region import MAX_REFUSALS, Ball, BallStep, box_step
-from taylorjax.optimize.methods.protocol import Proposal, Stepper, step_size
-from taylorjax.optimize.problem import Point, Problem, only
-from taylorjax.optimize.verdict.status import RUNNING, STUCK
-from taylorjax.optimize.verdict.stopping import Course, decrease, immobile, loss_noise
+from taylorjax.optimize.methods.protocol import (
+    GOING,
+    STUCK,
+    Course,
+    Method,
+    Step,
+    decrease,
+    immobile,
+    step_size,
+)
+from taylorjax.optimize.problem import Problem, only
 
 # One step takes at most this many Hessian-vector products on each face of the box, so Ctrl-C stays prompt.
 MAX_PRODUCTS = 2000
@@ -35,31 +42,23 @@ class NewtonCG:
     """Safeguarded Newton steps from Hessian-vector products alone, in memory linear in the size of theta."""
 
     default_steps = 5000
-    safeguarded = True
-    knows_accuracy = False
-    uses_hessian = False
+    descends = True
 
-    def prepare(self, problem: Problem, layout: Layout) -> tuple[Stepper, ArrayLike]:
+    def prepare(self, problem: Problem, layout: Layout) -> tuple[Method, ArrayLike]:
         return self, True
 
     def init(self, problem: Problem, theta: Array) -> _Memory:
         return _Memory(Ball.unknown(theta), jnp.ones_like(theta), jnp.zeros((), theta.dtype))
 
-    def evaluate(self, problem: Problem, memory: _Memory, point: Point, theta: Array, fresh: Array) -> Point:
-        return problem.expand(theta)
+    def step(self, problem: Problem, memory: _Memory, course: Course) -> Step:
+        trial = problem.expand(course.theta)
+        agreement = memory.ball.agreement(problem, trial, decrease(problem, course.point, trial))
+        accepted, ball = memory.ball.reviewed(agreement, course.fresh)
+        point, memory = choose(accepted | course.fresh, trial, course.point), memory._replace(ball=ball)
 
-    def review(
-        self, problem: Problem, memory: _Memory, point: Point, trial: Point, course: Course, fresh: Array
-    ) -> tuple[Array, _Memory]:
-        fall = decrease(problem, point, trial, loss_noise(problem, point, course, memory.scale**2))
-        agreement = memory.ball.agreement(problem, trial, fall)
-        accepted, ball = memory.ball.reviewed(agreement, fresh)
-        return accepted, memory._replace(ball=ball)
-
-    def step(self, problem: Problem, memory: _Memory, point: Point, course: Course) -> tuple[Proposal, Any]:
         g, free = problem.slope(point), problem.free(point)
         product = problem.hessian_product(point.theta, free)
-        rounds = jnp.where(memory.ball.reach == 0, 4, memory.ball.refusals == 0)
+        rounds = jnp.where(memory.ball.reach == 0, FIRST_ROUNDS, memory.ball.refusals == 0)
         scale = equilibrate(lambda v: only(free, product(v)), memory.scale, course.steps, rounds)
         steepness = norm(g / scale)
         radius = memory.ball.radius(scale, steepness)
@@ -74,12 +73,12 @@ class NewtonCG:
             k = conjugate_gradients(scaled, -slope / scale, rtol, limit, newton_radius)
             onwards = to_boundary(k.solution, k.direction, jnp.maximum(radius, norm(k.solution)))
             step = k.solution + jnp.where(k.cut_short, onwards, 0) * k.direction
-            return BallStep(step / scale, jnp.zeros_like(radius), ~k.cut_short, jnp.zeros_like(radius))
+            return BallStep(step / scale, jnp.zeros_like(radius), ~k.cut_short)
 
         theta, _ = box_step(problem, point, product, solve, max_faces=8)
         epsilon = theta - point.theta
         promised = -dot(g + product(epsilon) / 2, epsilon)
-        stuck = immobile(problem, point, course, epsilon) | (memory.ball.refusals >= MAX_REFUSALS)
+        stuck = immobile(problem, point, epsilon) | (memory.ball.refusals >= MAX_REFUSALS)
         nu = step_size(g, epsilon)
         new = _Memory(memory.ball.tried(epsilon, scale, radius, promised), scale, steepness)
-        return Proposal(theta, nu, jnp.where(stuck, STUCK, RUNNING)), like(memory, new)
+        return Step(point, theta, like(memory, new), nu, jnp.where(stuck, STUCK, GOING))

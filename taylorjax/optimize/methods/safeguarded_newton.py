@@ -5,7 +5,7 @@ updates its Hessian while the steps stay good. Either way the verdict waits for 
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,39 @@ from jax import Array, lax
 
 from taylorjax.optimize.control import choose, like, when
 from taylorjax.optimize.linalg.dense import diagonal, dot, norm, ratio, restrict
-from taylorjax.optimize.linalg.trust_region import MAX_REFUSALS, Ball, BallStep, ball_step, box_step
-from taylorjax.optimize.methods.protocol import Proposal, step_size
+from taylorjax.optimize.linalg.trust_region import (
+    LONGEST,
+    MAX_REFUSALS,
+    Ball,
+    BallStep,
+    ball_step,
+    box_step,
+    restraint,
+)
+from taylorjax.optimize.methods.protocol import (
+    GOING,
+    SLOW,
+    STUCK,
+    Course,
+    Method,
+    Step,
+    decrease,
+    immobile,
+    step_size,
+)
 from taylorjax.optimize.problem import Point, Problem, only, only_block
-from taylorjax.optimize.verdict import stopping
-from taylorjax.optimize.verdict.status import RUNNING, SETTLED, STUCK, WAVERING, Status
-from taylorjax.optimize.verdict.stopping import Course, accuracy, decrease, dense_stiffness, immobile
-from taylorjax.optimize.verdict.watch import SLOW_STEPS
+from taylorjax.optimize.verdict.tolerance import doubtful
 
+# From this size a Hessian costs so many gradients that it is worth updating instead of recomputing.
+REUSE_FROM = 24
+# Up to this many parameters are taken to be those of a formula, and more to be weights.
 _FEW_PARAMETERS = 12
+# Newton's method is crawling if it takes this many steps; a look ahead may find a short cut.
+_SLOW_STEPS = 100
+# Gauss-Newton drops a term that matters once a step lowers the loss by less than this share.
+_LEVELLED = 1e-4
+# An updated Hessian is kept while the fall over the promise is in this range. At 2, the step met no curvature at all.
+_TRUSTED = 0.5, 1.9
 
 
 class _Tuning(NamedTuple):
@@ -35,74 +59,37 @@ _EXACT, _GAUSS_NEWTON = _Tuning(0.7, 1e6, 1.0), _Tuning(0.9, 10.0, 0.2)
 
 
 class _Memory(NamedTuple):
+    hessian: Array
     ball: Ball
     stiffness: Array  # of each parameter, with a fading memory
     size: Array  # of each parameter: its magnitude, or a fading memory of it as it passes through zero
     damping: Array
+    decrement: Array  # −g·epsilon for the step being tried; infinite if it is damped
     exact: Array  # the point's Hessian is the true one
     wants_exact: Array  # the next one has to be
-    decrement: Array  # −g·epsilon for the step being tried; infinite if it is damped
-    steady: Array  # the curvature hardly changed along the last step
-    landed: Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SafeguardedNewton:
     shrinkage: Array
+    opening: Method | None
 
-    safeguarded = True
-    knows_accuracy = True
-    uses_hessian = True
+    descends = True
+    dense = True
 
     def init(self, problem: Problem, theta: Array) -> _Memory:
-        zero, no = jnp.zeros((), theta.dtype), jnp.bool_(False)
-        zeros, exact = jnp.zeros_like(theta), jnp.bool_(not problem.least_squares)
-        return _Memory(Ball.unknown(theta), zeros, zeros, zero, exact, exact, zero + jnp.inf, no, no)
-
-    def evaluate(self, problem: Problem, memory: _Memory, point: Point, theta: Array, fresh: Array) -> Point:
-        if not problem.approximates_hessian(theta):
-            return problem.expand_twice(theta)
-        if problem.least_squares:
-            trial = problem.expand_gauss_newton(theta)
-        else:
-            trial = _secant_update(point, problem.expand(theta))
-        wanted = _wants_exact(problem, memory, fresh)
-        return when(wanted, problem.with_hessian, trial)
-
-    def review(
-        self, problem: Problem, memory: _Memory, point: Point, trial: Point, course: Course, fresh: Array
-    ) -> tuple[Array, _Memory]:
-        free, step = problem.free(point), trial.theta - point.theta
-        before, after = (only(free, jnp.abs(diagonal(p.hessian))) for p in (point, trial))
-        fall = decrease(problem, point, trial, stopping.loss_noise(problem, point, course, before))
-        agreement = memory.ball.agreement(problem, trial, fall)
-        accepted, ball = memory.ball.reviewed(agreement, fresh)
-        undamped = memory.decrement < jnp.inf
-        # Towards a degenerate point, such as 0 in x³, the curvature keeps falling by a third or more a step.
-        bend = dot(step, dot(only_block(free, trial.hessian), step))
-        steady = jnp.abs(dot(step, only(free, trial.gradient - point.gradient)) - bend) < 0.05 * bend
-        new = memory._replace(
-            ball=ball,
-            steady=accepted & ~fresh & steady & jnp.all(jnp.abs(after - before) <= 0.1 * after),
-            landed=~fresh & jnp.where(accepted, undamped & (jnp.abs(agreement - 1) < 1e-3), memory.landed),
+        zero, zeros, exact = (
+            jnp.zeros((), theta.dtype),
+            jnp.zeros_like(theta),
+            jnp.bool_(not problem.least_squares),
         )
-        if not problem.approximates_hessian(step):
-            return accepted, new
+        return _Memory(
+            jnp.outer(zeros, zeros), Ball.unknown(theta), zeros, zeros, zero, zero + jnp.inf, exact, exact
+        )
 
-        if problem.least_squares:
-            # Gauss-Newton drops a term that matters once the residuals have stopped shrinking.
-            wants_exact = jnp.where(accepted, fall < 1e-4 * trial.loss, memory.exact)
-        else:
-            wants_exact = ~((agreement > 0.5) & (agreement < 1.9) & undamped)
-        # A trial at the point itself was only a request for the true Hessian.
-        same = jnp.all(step == 0) & ~fresh & ~memory.exact
-        exact = jnp.where(accepted | fresh | same, _wants_exact(problem, memory, fresh), memory.exact)
-        unmoved = memory._replace(steady=memory.steady & jnp.all(jnp.abs(after - before) <= 0.1 * after))
-        new = choose(same, unmoved, new)._replace(exact=exact, wants_exact=(wants_exact & ~fresh) | same)
-        return accepted | same, new
-
-    def step(self, problem: Problem, memory: _Memory, point: Point, course: Course) -> tuple[Proposal, Any]:
+    def step(self, problem: Problem, memory: _Memory, course: Course) -> Step:
+        point, memory = _review(problem, memory, course)
         free, g = problem.free(point), problem.slope(point)
         h = only_block(free, point.hessian)
         tuning = _GAUSS_NEWTON if problem.least_squares else _EXACT
@@ -112,7 +99,7 @@ class SafeguardedNewton:
         own_size = norm(scale * only(g != 0, point.theta))
         radius = memory.ball.radius(scale, jnp.maximum(tuning.first_reach * own_size, norm(g / scale)))
         untried = (memory.ball.reach == 0) & (not problem.least_squares)
-        newton_radius = jnp.where(untried, jnp.inf, 1.5 * radius)
+        newton_radius = jnp.where(untried, jnp.inf, LONGEST * radius)
         unit = 1 / scale
 
         def solve(slope: Array, free: Array | None) -> BallStep:
@@ -121,47 +108,48 @@ class SafeguardedNewton:
             return found._replace(step=self.shrinkage * found.step * unit)
 
         theta, found = box_step(problem, point, lambda v: dot(h, v), solve, g.size)
-        epsilon, newton = theta - point.theta, found._replace(step=found.step / self.shrinkage)
-        decrement = -dot(g, newton.step)
-        stuck = immobile(problem, point, course, epsilon) | (memory.ball.refusals >= MAX_REFUSALS)
-        signal = lax.cond(
-            stuck | stopping.in_sight(problem, point, course, decrement),
-            lambda: _signal(problem, memory, point, course, newton, stuck),
-            lambda: jnp.int32(RUNNING),
+        epsilon, newton = theta - point.theta, found.step / self.shrinkage
+        decrement = -dot(g, newton)
+        stuck = immobile(problem, point, epsilon) | (memory.ball.refusals >= MAX_REFUSALS)
+        lagging = decrement > memory.decrement / 2
+        wavering = (lagging | ~found.interior) & (decrement <= doubtful(point.loss, problem.eps))
+        signal = jnp.where(
+            stuck, STUCK, jnp.where(wavering | ((course.steps + 1) % _SLOW_STEPS == 0), SLOW, GOING)
         )
         new = memory._replace(
+            hessian=point.hessian,
             ball=memory.ball.tried(epsilon, scale, radius, -dot(g + dot(h, epsilon) / 2, epsilon)),
             stiffness=stiffness,
             size=size,
             damping=found.damping,
             decrement=jnp.where(found.interior, decrement, jnp.inf),
+            wants_exact=memory.wants_exact | (lagging & (not problem.least_squares)),
         )
-        if problem.approximates_hessian(theta):
-            slow = (decrement > 0.5 * memory.decrement) & (not problem.least_squares)
-            new = new._replace(wants_exact=memory.wants_exact | slow)
-            # No verdict rests on an approximate Hessian: stay here and get the true one.
-            unproven = (signal != RUNNING) & ~memory.exact
-            new = choose(unproven, memory._replace(wants_exact=jnp.bool_(True)), new)
-            theta, signal = jnp.where(unproven, point.theta, theta), jnp.where(unproven, RUNNING, signal)
         nu = step_size(g, found.step, self.shrinkage / jnp.mean(diagonal(h)))
-        return Proposal(theta, nu, signal, memory.landed, memory.exact), like(memory, new)
+        return Step(point, theta, like(memory, new), nu, signal, jnp.where(found.interior, newton, jnp.inf))
 
 
-def _signal(
-    problem: Problem, memory: _Memory, point: Point, course: Course, newton: BallStep, stuck: Array
-) -> Array:
-    judged = accuracy(problem, point, course, dense_stiffness(point, problem.free(point)), newton.step, stuck)
-    accurate = newton.interior & (judged.excess <= 1)
-    wavering = (memory.ball.refusals > 0) | (-dot(problem.slope(point), newton.step) >= memory.decrement)
-    wavering &= newton.interior & judged.near & judged.level
-    signal = jnp.where(wavering, WAVERING, jnp.where(accurate | judged.rounded, SETTLED, RUNNING))
-    # A steady, clearly definite Hessian is proof of a minimum. Anything less is inspected.
-    proven = accurate & memory.steady & (newton.pivot > problem.eps**0.5)
-    return jnp.where(proven, Status.CONVERGED, jnp.where(stuck, STUCK, signal)).astype(jnp.int32)
-
-
-def _wants_exact(problem: Problem, memory: _Memory, fresh: Array) -> Array:
-    return memory.wants_exact | (fresh & (not problem.least_squares))
+def _review(problem: Problem, memory: _Memory, course: Course) -> tuple[Point, _Memory]:
+    """Expand the trial, take or refuse it, and choose the kind of Hessian for the next one."""
+    point, fresh = course.point._replace(hessian=memory.hessian), course.fresh
+    exact = memory.wants_exact | (fresh & (not problem.least_squares))
+    if problem.least_squares:
+        trial = when(exact, problem.with_hessian, problem.expand_gauss_newton(course.theta))
+    elif course.theta.size >= REUSE_FROM:
+        trial = when(exact, problem.with_hessian, _secant_update(point, problem.expand(course.theta)))
+    else:
+        trial = problem.expand_twice(course.theta)
+    fall = decrease(problem, point, trial)
+    agreement = memory.ball.agreement(problem, trial, fall)
+    accepted, ball = memory.ball.reviewed(agreement, fresh)
+    if problem.least_squares:
+        wants_exact = jnp.where(accepted, fall < _LEVELLED * trial.loss, memory.exact)
+    else:
+        wants_exact = ~((agreement > _TRUSTED[0]) & (agreement < _TRUSTED[1]) & (memory.decrement < jnp.inf))
+    exact = jnp.where(accepted | fresh, exact, memory.exact)
+    return choose(accepted | fresh, trial, point), memory._replace(
+        ball=ball, exact=exact, wants_exact=wants_exact & ~fresh
+    )
 
 
 def _secant_update(point: Point, trial: Point) -> Point:
@@ -188,16 +176,12 @@ def _stiffness(h: Array, g: Array, size: Array, remembered: Array) -> Array:
     return lax.cond(jnp.all(scale > 0), lambda: scale, borrow)
 
 
-def _restrained(stiffness: Array, size: Array, steps: Array, restraint: float) -> Array:
+def _restrained(stiffness: Array, size: Array, steps: Array, most: float) -> Array:
     """The trust region's metric: a step's length is ‖metric · step‖.
 
-    By stiffness alone, a rate on which the loss hardly depends just now is flung to where it never matters
-    again. So the few parameters of a formula move in proportion to their own sizes. Many parameters are
-    usually weights that have to change sign, and restraining those takes several times the steps. A slow
-    run tries both in turn.
+    The few parameters of a formula are restrained. Many are usually weights that have to change sign, and
+    restraining those takes several times the steps. A slow run tries both in turn.
     """
     if size.size > _FEW_PARAMETERS:
         return stiffness
-    weight = stiffness * size
-    most = jnp.where(steps // SLOW_STEPS % 2 == 0, restraint, 1)
-    return stiffness * jnp.clip(ratio(jnp.max(weight), weight, 1), 1, most)
+    return stiffness * restraint(stiffness * size, jnp.where(steps // _SLOW_STEPS % 2 == 0, most, 1))

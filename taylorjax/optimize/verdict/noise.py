@@ -1,0 +1,105 @@
+"""The rounding noise at a point, from a table of differences along a very short line (Moré and Wild, 2011)."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from taylorjax.optimize.control import like
+from taylorjax.optimize.linalg.dense import ROUNDINGS, dot, ratio, scrambled
+from taylorjax.optimize.problem import Point, Problem, only, only_block
+from taylorjax.optimize.verdict.glance import Curvature
+from taylorjax.optimize.verdict.tolerance import doubtful
+
+# The points are unevenly spaced, since even ones can fall in step with the rounding and hide it.
+_POINTS = 12
+_PLACES = np.arange(_POINTS) + (np.arange(_POINTS) ** 2 * 2**0.5 % 1) / 2
+# Orthonormal weights that remove any cubic, which is all of a smooth function over so short a line.
+_DIFFERENCES = np.linalg.qr(np.vander(_PLACES - _POINTS / 2, 4), mode="complete")[0][:, 4:].T
+# The spacing is this share of √eps, which is a thousand floats in double precision, so that each point rounds in its
+# own way. Single precision gets the fewest floats that do: further off a valley's floor, all the terms are larger.
+_SHARE, _FEWEST_FLOATS = 2e-5, 2
+# A parameter that is added to far larger numbers moves nothing at that spacing, and gets this many times as much.
+_WIDER = 256
+# At most, it is this power of eps times the distance over which the loss doubles. The differences still remove that.
+_WIDEST = 0.3
+# At this share of a stride, even a term that falls to underflow along it is smooth.
+_OF_A_STRIDE = 2.0**-14
+# A value is more than noise beyond this many deviations. The margin is for deviations that come from few samples.
+_SIGNIFICANT = 16
+# Gradient noise that accounts for this share of the loss's, across the spacing, is a kink and not rounding.
+_KINK = 1e-3
+
+
+class Noise(NamedTuple):
+    loss: Array  # a larger change is real
+    gradient: Array  # samples, one a row
+
+
+def bar(samples: Array) -> Array:
+    """The size beyond which a value is not noise like these rows."""
+    largest = jnp.max(jnp.abs(samples), axis=0)  # squares of the samples themselves might overflow
+    return _SIGNIFICANT * largest * jnp.sqrt(jnp.mean(ratio(samples, largest) ** 2, axis=0))
+
+
+def loss_noise(problem: Problem, theta: Array, stride: Array) -> Array:
+    """`Noise.loss` alone, at the end of a stride. Rounding that is too coarse for the finest spacing shows too."""
+    spacing = _inwards(problem, theta, _spacing(problem) * jnp.abs(theta) + _OF_A_STRIDE * jnp.abs(stride))
+    return _loss_bar(problem, _along(problem, problem.loss, theta, spacing))
+
+
+def measure(problem: Problem, point: Point, curvature: Curvature) -> Noise:
+    theta, free, h = point.theta, problem.free(point), curvature.diagonal
+    widest = problem.eps**_WIDEST * jnp.sqrt(ratio(jnp.abs(point.loss), h)).astype(h.dtype)
+
+    def attempt(carry: tuple) -> tuple:
+        wanted, *_ = carry
+        spacing = only(free, _inwards(problem, theta, wanted))
+        losses, gradients = _along(problem, lambda x: problem.expand(x)[1:3], theta, spacing)
+        due = h * spacing if curvature.hessian is None else dot(only_block(free, curvature.hessian), spacing)
+        unmoved = jnp.abs(gradients[-1] - gradients[0]) < (_POINTS - 1) * jnp.abs(due) / 2
+        widen = unmoved & (wanted > 0) & (_WIDER * wanted < widest)
+        return like(carry, (jnp.where(widen, _WIDER * wanted, wanted), jnp.any(widen), losses, gradients))
+
+    first = _spacing(problem) * jnp.maximum(
+        jnp.abs(theta), jnp.minimum(ratio(jnp.abs(point.gradient), h), widest)
+    )
+    blank = jnp.zeros(_POINTS, point.loss.dtype), jnp.zeros((_POINTS, theta.size), theta.dtype)
+    start = only(free, first), jnp.bool_(True), *blank
+    spacing, _, losses, gradients = lax.while_loop(lambda carry: carry[1], attempt, start)
+    samples, loss = jnp.nan_to_num(_samples(gradients), posinf=0, neginf=0), _loss_bar(problem, losses)
+    jumps = bar(samples)
+    smooth = _POINTS * _SIGNIFICANT * h * (spacing + _spacing(problem) * curvature.drag)
+    kinked = jnp.any((jumps > smooth) & (jumps * spacing > _KINK * loss))
+    # Two large terms may round alike over the finest spacing. More than a doubtful roughness is the loss's own shape.
+    coarse = jnp.minimum(
+        loss_noise(problem, theta, only(free, problem.eps**0.5 / _OF_A_STRIDE * theta)),
+        doubtful(point.loss, problem.eps),
+    )
+    return Noise(jnp.fmax(loss, coarse), jnp.where(kinked, 0, samples))
+
+
+def _spacing(problem: Problem) -> float:
+    return max(_SHARE * problem.eps**0.5, _FEWEST_FLOATS * problem.eps)
+
+
+def _inwards(problem: Problem, theta: Array, spacing: Array) -> Array:
+    """The spacing in a direction with no pattern, turned round where the line would leave the box."""
+    pattern = scrambled(theta.size, 4, theta.dtype)
+    step = spacing * (pattern + jnp.sign(pattern)) / 2
+    return jnp.where(problem.clip(end := theta + _POINTS * step) == end, step, -step)
+
+
+def _along(problem: Problem, fn: Callable, theta: Array, spacing: Array) -> Any:
+    return lax.map(lambda k: fn(problem.clip(theta + k * spacing)), _PLACES.astype(theta.dtype))
+
+
+def _samples(values: Array) -> Array:
+    return jnp.dot(_DIFFERENCES.astype(values.dtype), values - values[0], precision="highest")
+
+
+def _loss_bar(problem: Problem, losses: Array) -> Array:
+    floor = ROUNDINGS * problem.eps * jnp.abs(losses[0]) + jnp.finfo(losses.dtype).tiny / problem.eps
+    return jnp.fmax(bar(_samples(losses)), floor)
