@@ -131,29 +131,20 @@ def _fit(
             f"{MAX_TRACE_ENTRIES:,} entries. Lower max_steps."
         )
 
-    inside = (
-        theta if lower is None else (jnp if is_traced(theta, lower, upper) else np).clip(theta, lower, upper)
-    )
+    xp = jnp if is_traced(theta, lower, upper) else np
+    inside = theta if lower is None else xp.clip(theta, lower, upper)
     function, data, in_range = freeze_with_args(fn, layout, args, tidy, inside)
     function = differentiable(function)
     eps = max(float(np.finfo(dtype).eps) for dtype in (*layout.dtypes, function.output.dtype))
     problem = Problem(function, lower, upper, eps)
     tol = default_tolerance(eps) if tol is None else tol
     tol, tol_valid = check_traceable("tol", tol, layout.dtype, at_least=0, at_most=0.1)
-    ready, method_valid = (
-        method.prepare(problem, layout)
-        if isinstance(method, _BuiltIn)
-        else (frozen_method(method, problem, layout.example), True)
-    )
-    task = Task(
-        problem,
-        ready,
-        getattr(ready, "opening", None),
-        inside,
-        tol,
-        max_steps,
-        box_valid & tol_valid & method_valid & in_range,
-    )
+    if isinstance(method, _BuiltIn):
+        ready, method_valid = method.prepare(problem, layout)
+    else:
+        ready, method_valid = frozen_method(method, problem, layout.example), True
+    valid = box_valid & tol_valid & method_valid & in_range
+    task = Task(problem, ready, getattr(ready, "opening", None), inside, tol, max_steps, valid)
     # The loss is traced by now, under the user's own settings.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         result = run(task, layout, rows, covariance)

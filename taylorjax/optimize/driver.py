@@ -58,20 +58,12 @@ def begin(task: Task, rows: int) -> State:
     """
     problem, theta = task.problem, task.theta0
     full: Any = np.full
-    point = Point(
-        theta, full((), np.nan, problem.function.output.dtype), full(theta.shape, np.nan, theta.dtype)
-    )
-    nu, steps, code = (
-        full((), np.nan, theta.dtype) if rows else None,
-        full((), -1, np.int32),
-        full((), GOING, np.int32),
-    )
-    state = State(point, theta, nu, full((), True), steps, code, full(theta.shape, 0, np.int8), None)
-    state = (
-        take_over(task, state)
-        if task.opening is None
-        else state._replace(memory=task.opening.init(problem, theta))
-    )
+    loss, gradient = full((), np.nan, problem.function.output.dtype), full(theta.shape, np.nan, theta.dtype)
+    nu = full((), np.nan, theta.dtype) if rows else None
+    steps, code, heading = full((), -1, np.int32), full((), GOING, np.int32), full(theta.shape, 0, np.int8)
+    memory = None if task.opening is None else task.opening.init(problem, theta)
+    state = State(Point(theta, loss, gradient), theta, nu, full((), True), steps, code, heading, None, memory)
+    state = take_over(task, state) if task.opening is None else state
     if rows:
         state = state._replace(trace=blank_trace(jax.eval_shape(_step, task, state).point, rows))
     return state
@@ -116,11 +108,8 @@ def _try(task: Task, state: State) -> State:
     if state.watch is None:
         stepped = starting | jnp.any(step.point.theta != old.theta)
         # A run told never to stop goes on with the method itself.
-        code = jnp.where(
-            (task.tol == 0) & (step.signal != GOING) & (step.signal != Ending.BAD_START),
-            HANDED_ON,
-            step.signal,
-        )
+        goes_on = (task.tol == 0) & (step.signal != GOING) & (step.signal != Ending.BAD_START)
+        code = jnp.where(goes_on, HANDED_ON, step.signal)
         new = state._replace(
             point=step.point._replace(hessian=None),
             proposal=step.proposal,
@@ -168,12 +157,11 @@ def _watched(task: Task, state: State, watch: Watch, step: Step) -> tuple[State,
         point=point,
         proposal=jnp.where(retry, beside, step.proposal),
         fresh=retry,
-        code=jnp.where(usable, code, failure),
+        code=jnp.where(usable | escaped, code, failure),
         heading=heading,
         memory=choose(retry, state.memory, step.memory),
         watch=watch,
-        best=None
-        if state.best is None
-        else choose(starting | (point.loss <= state.best.loss), point, state.best),
     )
+    if state.best is not None:
+        new = new._replace(best=choose(starting | (point.loss <= state.best.loss), point, state.best))
     return new, stepped | retry  # it counts, or a run could go back to the same zero for ever

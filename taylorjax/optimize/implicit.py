@@ -13,12 +13,17 @@ from taylorjax.optimize.driver import Task
 from taylorjax.optimize.judging import Outcome
 from taylorjax.optimize.lanes import solve_in_chunks
 from taylorjax.optimize.linalg.dense import diagonal, dot, restrict
-from taylorjax.optimize.linalg.krylov import FIRST_ROUNDS, Product, conjugate_gradients, equilibrate
+from taylorjax.optimize.linalg.krylov import FIRST_ROUNDS, SWEEPS, Product, conjugate_gradients, equilibrate
 from taylorjax.optimize.problem import Point, Problem, only
 from taylorjax.optimize.verdict.status import Ending
 from taylorjax.program.derivatives import push_gradient
 
+# Up to this size a factorisation takes milliseconds, and unlike products it does not mind the conditioning.
 _MAX_SOLVED_DENSELY = 1000
+# A pivot below this power of eps leaves the derivative about two digits, so the minimum does not count as isolated.
+_SINGULAR = 0.85
+# Products solve to this power of eps, which is about as far as their own rounding lets them go.
+_SOLVED = 0.7
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -90,12 +95,12 @@ def _solve_hessian(problem: Problem, theta: Array, free: Array | None, target: A
         h = restrict(constant.expand_twice(at).hessian, free)
         scale = jnp.sqrt(diagonal(h))
         root = jnp.linalg.cholesky(h / scale / scale[:, None])
-        regular = jnp.min(diagonal(root)) ** 2 > problem.eps**0.85
+        regular = jnp.min(diagonal(root)) ** 2 > problem.eps**_SINGULAR
         return jnp.where(regular, cho_solve((root, True), target / scale) / scale, jnp.nan)
 
     def by_products(product: Product, target: Array) -> Array:
-        scale, rtol = equilibrate(product, jnp.ones_like(target), 0, FIRST_ROUNDS), problem.eps**0.7
-        k = conjugate_gradients(lambda v: product(v / scale) / scale, target / scale, rtol, 4 * at.size)
+        scale, rtol = equilibrate(product, jnp.ones_like(target), 0, FIRST_ROUNDS), problem.eps**_SOLVED
+        k = conjugate_gradients(lambda v: product(v / scale) / scale, target / scale, rtol, SWEEPS * at.size)
         return jnp.where(k.solved, k.solution / scale, jnp.nan)
 
     solve = densely if theta.size <= _MAX_SOLVED_DENSELY else by_products

@@ -25,15 +25,19 @@ _MAX_CHUNK, _FEW = 256, 16
 _MAX_BATCHED_ROWS = 256
 # From jax 0.12 a loop over small arrays compiles to one native function, and lanes are fastest one by one.
 _NATIVE_ELEMENTS = 256 if jax.__version_info__ >= (0, 12) else 0
+# Lanes that form Hessians do more arithmetic for each array, and stay fastest so up to this many times that size.
+_DENSE_ADVANTAGE = 64
 # An accelerator wants all lanes at once, but with this many it pays to finish the slowest few on their own.
 _MANY_LANES, _STRAGGLERS = 2**14, 1 / 16
 
 
 def solve_in_chunks(task: Task, rows: int) -> Outcome:
     """`solve`, with its own rule for `vmap`."""
-    return _with_rule(lambda task: solve(task, rows), lambda lanes: _end(lanes, _lead(lanes, rows), rows))(
-        task
-    )
+
+    def many(lanes: Batch) -> Outcome:
+        return _end(lanes, _lead(lanes, rows), rows)
+
+    return _with_rule(lambda task: solve(task, rows), many)(task)
 
 
 def eager_solver(rows: int) -> Callable[[Task], Outcome]:
@@ -57,12 +61,8 @@ def eager_solver(rows: int) -> Callable[[Task], Outcome]:
             return list(pool.map(call, starts, *earlier))
 
     def run(lanes: Batch) -> Outcome:
-        if (
-            is_transformed(lanes)
-            or jax.default_backend() != "cpu"
-            or jax.device_count() > 1
-            or not lanes.count
-        ):
+        one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+        if is_transformed(lanes) or not (one_cpu and lanes.count):
             return lanes.together(whole, lanes.task)
         parts = on_threads(_lead, lanes := jax.device_put(lanes))
         if isinstance(parts[0], State):
@@ -103,9 +103,8 @@ def _end(lanes: Batch, led: State | Outcome, rows: int) -> Outcome:
     if isinstance(led, Outcome):
         return led
     if not _has_stragglers(lanes):
-        return lanes.unfinished_apart(
-            conclude, led, min(_chunk(lanes, rows), _FEW) if jax.default_backend() == "cpu" else lanes.count
-        )
+        few = min(_chunk(lanes, rows), _FEW) if jax.default_backend() == "cpu" else lanes.count
+        return lanes.unfinished_apart(conclude, led, few)
 
     def end(task: Task, state: State) -> Outcome:
         return conclude(task, state if task.opening is None else advance(task, state))
@@ -128,6 +127,6 @@ def _chunk(lanes: Batch, rows: int) -> int:
     dense = getattr(lanes.task.method, "dense", False)
     entries = widest(lanes.task.problem.function) * (lanes.task.theta0.shape[-1] if dense else 1)
     # First-order lanes on shared data gain more from batching, which makes matrix products of them.
-    if rows > _MAX_BATCHED_ROWS or entries <= _NATIVE_ELEMENTS * (64 if dense else 1):
+    if rows > _MAX_BATCHED_ROWS or entries <= _NATIVE_ELEMENTS * (_DENSE_ADVANTAGE if dense else 1):
         return 1
     return min(_MAX_CHUNK, lanes_at_once(2 * entries, on_cpu=True))  # each array has its derivative beside it

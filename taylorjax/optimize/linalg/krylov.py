@@ -12,7 +12,10 @@ from taylorjax.optimize.linalg.dense import dot, scrambled, to_boundary
 _COLOURS = 7
 # Each round halves the error in the logarithm of a scale, so a first guess gets several.
 FIRST_ROUNDS = 4
-
+# A diagonal entry counts as at least this share of its row's length, since a probe can cancel to nothing by chance.
+_OF_THE_ROW = 0.25
+# Conjugate gradients end within n products in exact arithmetic. Rounding can take so many times as long.
+SWEEPS = 4
 
 Product = Callable[[Array], Array]
 
@@ -60,14 +63,14 @@ def equilibrate(product: Product, scale: Array, seed: int | Array, rounds: int |
     colour = lax.iota(jnp.int32, scale.size) % _COLOURS
 
     def improve(turn: Array, scale: Array) -> Array:
-        signs = jnp.sign(scrambled(scale.size, seed * 8 + turn, scale.dtype))
+        signs = jnp.sign(scrambled(scale.size, seed * 2 * FIRST_ROUNDS + turn, scale.dtype))
 
         def probe(chosen: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
             image = jnp.abs(product(jnp.where(colour == chosen, signs / scale, 0)) / scale)
             return jnp.where(colour == chosen, image, found[0]), jnp.hypot(found[1], image)
 
         own, row = lax.fori_loop(0, min(_COLOURS, scale.size), probe, (jnp.zeros_like(scale),) * 2)
-        size = jnp.maximum(own, row / 4)
+        size = jnp.maximum(own, _OF_THE_ROW * row)
         return scale * jnp.sqrt(jnp.where((size > 0) & jnp.isfinite(size), size, 1))
 
     return lax.fori_loop(0, rounds, improve, scale)

@@ -21,6 +21,21 @@ MAX_REFUSALS = 40
 _MAX_FACTORISATIONS = 40
 # A step fits the ball within these multiples of the radius, which is itself only a guess.
 _SHORTEST, LONGEST = 0.75, 1.5
+# Once the least curvature cancels this share of the damping, less damping would hardly lengthen the step.
+_HARD_CASE = 0.7
+# Damping that costs less than this share of the decrease leaves Newton's step, to all purposes.
+_BARELY = 1e-3
+# The search goes this far above a damping that failed, and never further down in one try than the second factor.
+_CLEAR_OF_FAILURE, _LARGEST_DROP = 1.5, 1e-3
+# It gives up on a bracket that is this narrow, since the radius is less exact than that.
+_NARROW = 0.01
+# The usual rule (Nocedal and Wright, 2006): the ball grows after a step that kept the first share of its promise, and
+# shrinks after one that kept less than the second.
+_VERY_GOOD, _POOR = 0.75, 0.2
+# By these factors, the last after a refusal. They are not powers of one another, so that the radius cannot cycle.
+_GROWTH, _CAUTION, _RETREAT = 2.5, 0.5, 0.3
+# A ball that the steps leave far behind stays within this multiple of them, so that it can still stop a wild one.
+_MOST_SLACK = 1e3
 
 
 class BallStep(NamedTuple):
@@ -46,7 +61,7 @@ def ball_step(h: Array, g: Array, radius: Array, newton_radius: Array, guess: Ar
     """
     size, eps = g.size, jnp.finfo(g.dtype).eps
     bound = jnp.max(jnp.sum(jnp.abs(h), axis=1))  # no eigenvalue is larger
-    negligible = 16 * size * eps * bound
+    negligible = 2 * dense.ROUNDINGS * size * eps * bound
 
     def attempt(search: _Search) -> _Search:
         damping, first = search.damping, search.tries == 0
@@ -61,9 +76,9 @@ def ball_step(h: Array, g: Array, radius: Array, newton_radius: Array, guess: Ar
         weakest = jnp.where(short, weakest / norm(weakest), search.weakest)
         curvature = dot(weakest, dot(h, weakest))
         concave = curvature < -negligible
-        hard_case = short & concave & (curvature <= -0.7 * damping)
+        hard_case = short & concave & (curvature <= -_HARD_CASE * damping)
 
-        barely_damped = (damping * length**2 <= -1e-3 * dot(g, step)) | (damping <= 2 * negligible)
+        barely_damped = (damping * length**2 <= -_BARELY * dot(g, step)) | (damping <= 2 * negligible)
         interior = solved & jnp.where(first, length <= newton_radius, short & barely_damped & ~concave)
         fits = solved & (length >= _SHORTEST * radius) & (length <= LONGEST * radius)
         sideways = jnp.where(dot(weakest, g) > 0, -weakest, weakest)
@@ -75,10 +90,10 @@ def ball_step(h: Array, g: Array, radius: Array, newton_radius: Array, guess: Ar
         high = jnp.where(short, damping, search.high)
         # Newton's method on 1/length, which is nearly linear in the damping.
         secular = damping + length**2 / factor.energy(step) * (length / radius - 1)
-        hint = jnp.where(solved, secular, jnp.where(first, jnp.maximum(guess, 1.5 * low), 0))
-        between = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), 1e-3 * high)
+        hint = jnp.where(solved, secular, jnp.where(first, jnp.maximum(guess, _CLEAR_OF_FAILURE * low), 0))
+        between = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), _LARGEST_DROP * high)
         following = jnp.where((hint > low) & (hint < high), hint, between)
-        done = interior | fits | hard_case | (short & (high - low <= 0.01 * high))
+        done = interior | fits | hard_case | (short & (high - low <= _NARROW * high))
         best = choose(solved, found, search.best)
         return like(search, _Search(best, following, low, high, weakest, search.tries + 1, done))
 
@@ -144,7 +159,7 @@ class Ball(NamedTuple):
         return jnp.where(radius > 0, radius, otherwise)
 
     def tried(self, step: Array, scale: Array, radius: Array, promised: Array) -> "Ball":
-        slack = jnp.clip(ratio(radius, norm(scale * step), 1), 1, 1e3)
+        slack = jnp.clip(ratio(radius, norm(scale * step), 1), 1, _MOST_SLACK)
         return like(self, Ball(step, slack, promised, self.refusals))
 
     def agreement(self, problem: Problem, trial: Point, fall: Array) -> Array:
@@ -154,10 +169,12 @@ class Ball(NamedTuple):
     def reviewed(self, agreement: Array, fresh: Array) -> tuple[Array, "Ball"]:
         """Whether to take the trial, and the ball for the next one."""
         accepted = agreement > ACCEPTABLE
-        grown = jnp.maximum(self.reach, jnp.where(agreement > 0.75, 2.5, 1))
+        grown = jnp.maximum(self.reach, jnp.where(agreement > _VERY_GOOD, _GROWTH, 1))
         # Repeated refusals mean that the scale is badly off, so shrink faster and faster.
-        shrunk = 0.3 / jnp.maximum(self.refusals, 1).astype(self.reach.dtype) ** 2
-        reach = jnp.where(fresh, 0, jnp.where(agreement > 0.2, grown, jnp.where(accepted, 0.5, shrunk)))
+        shrunk = _RETREAT / jnp.maximum(self.refusals, 1).astype(self.reach.dtype) ** 2
+        reach = jnp.where(
+            fresh, 0, jnp.where(agreement > _POOR, grown, jnp.where(accepted, _CAUTION, shrunk))
+        )
         refusals = jnp.where(accepted | fresh, 0, self.refusals + 1)
         return accepted, like(self, self._replace(reach=reach, refusals=refusals))
 

@@ -25,6 +25,12 @@ from taylorjax.optimize.methods.protocol import (
 )
 from taylorjax.optimize.problem import Point, Problem, only
 
+# Armijo's condition and the limits on backing off, at their usual values (Dennis and Schnabel, 1983).
+_SUFFICIENT, _SHORTEST, _LONGEST = 1e-4, 0.1, 0.5
+# With no curvature to go by, the first stride is this share of theta, and later ones this multiple of the last step:
+# backing off from too long a stride is quicker than growing a short one.
+_FIRST_STRIDE, _LONGER = 0.1, 4
+
 
 class _Memory(NamedTuple):
     pairs: Any  # optax's state
@@ -63,12 +69,12 @@ class LBFGS:
         step = trial.theta - point.theta
         promised = -dot(problem.slope(point), step)
         fall = decrease(problem, point, trial)
-        accepted = problem.usable(trial) & (promised > 0) & (fall > 1e-4 * promised)
+        accepted = problem.usable(trial) & (promised > 0) & (fall > _SUFFICIENT * promised)
         change = only(step != 0, trial.gradient - point.gradient)
         curvature = jnp.where(accepted, ratio(dot(change, step), dot(step, step)), memory.curvature)
         # Back off to the minimum of the parabola through what is known, within limits.
         parabola = jnp.nan_to_num(promised / (2 * (promised - fall)))
-        shorter = jnp.clip(parabola, 0.1 * jnp.exp2(-1.0 * memory.refusals), 0.5)
+        shorter = jnp.clip(parabola, _SHORTEST * jnp.exp2(-1.0 * memory.refusals), _LONGEST)
         new = memory._replace(
             length=memory.length * shorter,
             refusals=jnp.where(accepted | fresh, 0, memory.refusals + 1),
@@ -92,9 +98,8 @@ class LBFGS:
             )
             uphill, pairs = self._recursion().update(g, pairs, point.theta)
             direction = -only(free, uphill)
-            stride = jnp.where(
-                course.steps > 0, 4 * norm(point.theta - course.point.theta), 0.1 * norm(point.theta)
-            )
+            last = norm(point.theta - course.point.theta)
+            stride = jnp.where(course.steps > 0, _LONGER * last, _FIRST_STRIDE * norm(point.theta))
             downhill = -g * ratio(jnp.where(stride > 0, stride, 1), norm(g))
             direction = jnp.where(keep & (dot(direction, g) < 0), direction, downhill)
             pairs = pairs._replace(updates=jnp.where(jnp.isfinite(point.gradient), point.gradient, 0))
@@ -109,7 +114,7 @@ class LBFGS:
         new = memory._replace(
             curvature=jnp.where(retry, 0, memory.curvature),
             direction=jnp.where(retry, -ratio(g, memory.curvature), memory.direction),
-            length=jnp.where(retry, 2, memory.length),
+            length=jnp.where(retry, 1 / _LONGEST, memory.length),
             refusals=jnp.where(retry, 1, memory.refusals),
         )
         signal = jnp.where(stuck & ~retry, STUCK, GOING)

@@ -35,6 +35,8 @@ _MOST_SETBACKS, _IDLE = 8, 3
 _MOST_TRIALS = 100
 # A parameter hardly matters if doubling it would change the loss by about this share.
 _SLIGHT = 1e-3
+# Its curvature is real if a step changes it by less than this power of tol: two digits, which noise seldom repeats.
+_REPEATED = 0.25
 
 
 class _Memory(NamedTuple):
@@ -92,22 +94,13 @@ class LeanNewton:
             signal = jnp.where(accurate, NEAR, GOING)
         else:
             # Steps that shrink so fast show that the curvature is steady, which is all that the certificate would add.
-            steady = (
-                accepted & (remaining**2 <= tol * memory.remaining**2) & (promised <= tol * memory.promised)
-            )
-            steady &= ~jnp.any(only(free, _unchecked(old, point, tol)) != 0)
-            proven = (
-                accurate
-                & steady
-                & clearly_definite(factor, problem.eps)
-                & _bounds_hold(problem, point, newton)
-            )
-            signal = jnp.where(
-                proven, Ending.MINIMUM, jnp.where(accurate & (memory.remaining <= tol), NEAR, GOING)
-            )
-        idle = (promised <= tolerance.doubtful(point.loss, problem.eps)) & (
-            promised > _GOOD * memory.promised
-        )
+            steady = (remaining**2 <= tol * memory.remaining**2) & (promised <= tol * memory.promised)
+            steady &= accepted & ~jnp.any(only(free, _unchecked(old, point, tol)) != 0)
+            isolated = clearly_definite(factor, problem.eps) & _bounds_hold(problem, point, newton)
+            signal = jnp.where(accurate & (memory.remaining <= tol), NEAR, GOING)
+            signal = jnp.where(accurate & steady & isolated, Ending.MINIMUM, signal)
+        slight = promised <= tolerance.doubtful(point.loss, problem.eps)
+        idle = slight & (promised > _GOOD * memory.promised)
         setbacks = jnp.where(accepted & ~idle, 0, memory.setbacks + jnp.where(accepted, _IDLE, 1))
         hopeless = (signal == GOING) & ((setbacks > _MOST_SETBACKS) | (memory.trials >= _MOST_TRIALS))
         signal = jnp.where(course.fresh & ~usable, Ending.BAD_START, jnp.where(hopeless, SLOW, signal))
@@ -135,4 +128,4 @@ def _unchecked(old: Point, point: Point, tol: Array) -> Array:
     before, h = diagonal(old.hessian), diagonal(point.hessian)
     slight = (h * point.theta**2 <= _SLIGHT * jnp.abs(point.loss)) & (point.theta != 0)
     moved = jnp.abs(point.theta - old.theta) > tol * jnp.abs(point.theta)
-    return slight & ~(moved & (jnp.abs(h - before) <= tol**0.25 * h))
+    return slight & ~(moved & (jnp.abs(h - before) <= tol**_REPEATED * h))

@@ -1,7 +1,6 @@
 """Newton's method without a Hessian matrix: conjugate gradients inside a trust region (Steihaug, 1983)."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from jax.typing import ArrayLike
 from taylorjax.inputs.theta import Layout
 from taylorjax.optimize.control import choose, like
 from taylorjax.optimize.linalg.dense import dot, norm, ratio, to_boundary
-from taylorjax.optimize.linalg.krylov import FIRST_ROUNDS, conjugate_gradients, equilibrate
+from taylorjax.optimize.linalg.krylov import FIRST_ROUNDS, SWEEPS, conjugate_gradients, equilibrate
 from taylorjax.optimize.linalg.trust_region import MAX_REFUSALS, Ball, BallStep, box_step
 from taylorjax.optimize.methods.protocol import (
     GOING,
@@ -28,6 +27,11 @@ from taylorjax.optimize.problem import Problem, only
 
 # One step takes at most this many Hessian-vector products on each face of the box, so Ctrl-C stays prompt.
 MAX_PRODUCTS = 2000
+# Each face of the box costs a solve, and the next step can go on from the last of these.
+_MAX_FACES = 8
+# Solves get more exact as the gradient falls, by this power of its fall (Eisenstat and Walker, 1996). Less than one
+# digit wastes steps, and more than three wastes products.
+_FORCING, _ROUGHEST, _FINEST = 1.5, 0.1, 1e-3
 
 
 class _Memory(NamedTuple):
@@ -64,18 +68,19 @@ class NewtonCG:
         radius = memory.ball.radius(scale, steepness)
         # The first step may be as long as it likes while the curvature is positive.
         newton_radius = jnp.where(memory.ball.reach == 0, radius / problem.eps**0.5, radius)
-        # Solve more exactly as the expansion proves itself (Eisenstat and Walker, 1996).
-        rtol = jnp.clip(ratio(steepness, memory.steepness, 1) ** 1.5, 1e-3, 0.1)
+        rtol = jnp.clip(ratio(steepness, memory.steepness, 1) ** _FORCING, _FINEST, _ROUGHEST)
 
         def solve(slope: Array, free: Array | None) -> BallStep:
-            scaled: Callable[[Array], Array] = lambda v: only(free, product(v / scale) / scale)  # noqa: E731
-            limit = min(4 * g.size, MAX_PRODUCTS)
+            def scaled(v: Array) -> Array:
+                return only(free, product(v / scale) / scale)
+
+            limit = min(SWEEPS * g.size, MAX_PRODUCTS)
             k = conjugate_gradients(scaled, -slope / scale, rtol, limit, newton_radius)
             onwards = to_boundary(k.solution, k.direction, jnp.maximum(radius, norm(k.solution)))
             step = k.solution + jnp.where(k.cut_short, onwards, 0) * k.direction
             return BallStep(step / scale, jnp.zeros_like(radius), ~k.cut_short)
 
-        theta, _ = box_step(problem, point, product, solve, max_faces=8)
+        theta, _ = box_step(problem, point, product, solve, _MAX_FACES)
         epsilon = theta - point.theta
         promised = -dot(g + product(epsilon) / 2, epsilon)
         stuck = immobile(problem, point, epsilon) | (memory.ball.refusals >= MAX_REFUSALS)

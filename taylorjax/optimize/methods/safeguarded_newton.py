@@ -79,14 +79,9 @@ class SafeguardedNewton:
     dense = True
 
     def init(self, problem: Problem, theta: Array) -> _Memory:
-        zero, zeros, exact = (
-            jnp.zeros((), theta.dtype),
-            jnp.zeros_like(theta),
-            jnp.bool_(not problem.least_squares),
-        )
-        return _Memory(
-            jnp.outer(zeros, zeros), Ball.unknown(theta), zeros, zeros, zero, zero + jnp.inf, exact, exact
-        )
+        zero, zeros = jnp.zeros((), theta.dtype), jnp.zeros_like(theta)
+        hessian, exact = jnp.outer(zeros, zeros), jnp.bool_(not problem.least_squares)
+        return _Memory(hessian, Ball.unknown(theta), zeros, zeros, zero, zero + jnp.inf, exact, exact)
 
     def step(self, problem: Problem, memory: _Memory, course: Course) -> Step:
         point, memory = _review(problem, memory, course)

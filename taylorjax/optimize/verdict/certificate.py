@@ -24,10 +24,7 @@ def certify(problem: Problem, point: Point, tol: Array, thorough: Array, dense: 
 def first_part(
     problem: Problem, point: Point, tol: Array, thorough: Array, dense: bool
 ) -> tuple[Findings, Curvature, Array]:
-    seen, no, nowhere = (
-        glance(problem, point, tol, dense),
-        jnp.bool_(False),
-        jnp.zeros(point.theta.shape, jnp.int8),
-    )
+    seen = glance(problem, point, tol, dense)
+    no, nowhere = jnp.bool_(False), jnp.zeros(point.theta.shape, jnp.int8)
     found = Findings(seen.proven, no, no, no, nowhere, point.theta, seen.excess, seen.curvature.newton)
     return found, seen.curvature, ~seen.proven & (~seen.refuted | thorough)

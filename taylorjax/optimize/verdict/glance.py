@@ -15,7 +15,7 @@ from taylorjax.optimize.linalg.dense import (
     restrict,
     scrambled,
 )
-from taylorjax.optimize.linalg.krylov import FIRST_ROUNDS, conjugate_gradients, equilibrate
+from taylorjax.optimize.linalg.krylov import FIRST_ROUNDS, SWEEPS, conjugate_gradients, equilibrate
 from taylorjax.optimize.problem import Point, Problem, only, only_block
 from taylorjax.optimize.verdict import tolerance
 from taylorjax.optimize.verdict.tolerance import STEADY
@@ -33,6 +33,7 @@ _MAX_PRODUCTS = 5000
 class Curvature(NamedTuple):
     """What the true Hessian says about the free parameters."""
 
+    gradient: Array  # from the same pass: a method's may have rounded to the other side of a hinge
     diagonal: Array  # |Hᵢᵢ|
     drag: Array
     newton: Array  # not finite if there is no such step
@@ -49,6 +50,8 @@ class Glance(NamedTuple):
 
 def glance(problem: Problem, point: Point, tol: Array, dense: bool) -> Glance:
     """Take the Newton step that remains, and check the Hessian against the gradient that far away."""
+    if dense:
+        point = problem.expand_twice(point.theta)._replace(loss=point.loss)
     theta, free, g = point.theta, problem.free(point), problem.slope(point)
     curvature, definite, product, undo = (_from_matrix if dense else _from_products)(problem, point, tol)
     sizes = tolerance.sizes(theta, curvature.drag, tol, problem.eps)
@@ -87,19 +90,18 @@ def solve_by_products(
     problem: Problem, point: Point, scale: Array, target: Array, rtol: float = _STEP_ACCURACY
 ) -> tuple[Array, Array]:
     """H⁻¹ target, and whether that was found. If the curvature is not positive on the way, that direction."""
-    product, limit = (
-        problem.hessian_product(point.theta, problem.free(point)),
-        min(4 * scale.size, _MAX_PRODUCTS),
-    )
+    product = problem.hessian_product(point.theta, problem.free(point))
+    limit = min(SWEEPS * scale.size, _MAX_PRODUCTS)
     k = conjugate_gradients(lambda v: product(v / scale) / scale, target / scale, rtol, limit)
     return jnp.where(k.cut_short, k.direction, k.solution) / scale, k.solved
 
 
 def _from_matrix(problem: Problem, point: Point, tol: Array) -> tuple[Curvature, Array, Callable, Callable]:
-    free, whole = problem.free(point), problem.expand_twice(point.theta).hessian
+    free, whole = problem.free(point), point.hessian
     h, factor = only_block(free, whole), cholesky(restrict(whole, free))
     newton = -factor.solve(problem.slope(point))
-    curvature = Curvature(jnp.abs(diagonal(h)), tolerance.drag(point.theta, h), newton, None, whole)
+    drag = tolerance.drag(point.theta, h)
+    curvature = Curvature(point.gradient, jnp.abs(diagonal(h)), drag, newton, None, whole)
     return curvature, clearly_definite(factor, problem.eps), lambda v: dot(h, v), factor.solve
 
 
@@ -113,5 +115,6 @@ def _from_products(problem: Problem, point: Point, tol: Array) -> tuple[Curvatur
     # The solution for a random right side leans towards the weakest directions. Far from a minimum it is skipped.
     target = jnp.where(accurate | ~solved, noise * scale, 0)
     weakest, definite = solve_by_products(problem, point, scale, target, _PROBE_ACCURACY / g.size**0.5)
-    curvature = Curvature(only(free, scale**2), drag, jnp.where(solved, newton, jnp.inf), weakest, None)
+    newton = jnp.where(solved, newton, jnp.inf)
+    curvature = Curvature(point.gradient, only(free, scale**2), drag, newton, weakest, None)
     return curvature, solved & definite, product, lambda v: v / scale**2

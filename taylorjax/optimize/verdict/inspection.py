@@ -49,6 +49,7 @@ class _Line(NamedTuple):
 
 def inspect(problem: Problem, point: Point, curvature: Curvature, tol: Array) -> Findings:
     """Judge the slopes that exceed the measured noise, and walk the real loss where the curvature proves nothing."""
+    point = point._replace(gradient=curvature.gradient)
     theta, free = point.theta, problem.free(point)
     measured, axes = noise.measure(problem, point, curvature), frame(problem, point, curvature)
     bars = noise.bar(jax.vmap(axes.split)(measured.gradient))
@@ -70,11 +71,13 @@ def inspect(problem: Problem, point: Point, curvature: Curvature, tol: Array) ->
 
     path, gains_left = lax.scan(follow, theta + step, length=1 if curvature.hessian is None else _FOLLOWED)[1]
     stepped = jax.tree.map(lambda rows: rows[-1], path)
-    # A weak curvature may be that of a curved valley's wall, so no slope along it is small enough.
     steady = tolerance.polished(jnp.sqrt(ratio(gains_left[0], gain)), gain, point.loss, tol, problem.eps)
-    steady &= ~jnp.any(axes.weak & (slopes != 0))
-    rounded = jnp.all(jnp.abs(problem.slope(point)) <= _rounding(problem, point, curvature, axes))
+    # This much gradient is left when each parameter is as near to its best value as floats allow.
+    rounding = ROUNDINGS * curvature.diagonal * tolerance.grain(theta, problem.eps)
+    rounded = jnp.all(jnp.abs(problem.slope(point)) <= rounding)
     stationary = (excess <= 1) & (steady | rounded) & jnp.all(jnp.isfinite(curvature.diagonal))
+    # A weak curvature may be that of a curved valley's wall, so no slope along it is small enough.
+    stationary &= ~jnp.any(axes.weak & (slopes != 0))
 
     directions = [axes.directions, _single_parameters(point, curvature), theta[None], step[None]]
     concave = axes.concave
@@ -129,13 +132,6 @@ def _is_descent(problem: Problem, point: Point, ray: Ray) -> Array:
         return dot(jnp.where(half == 0, 0, problem.expand(point.theta + half).gradient), half) < 0
 
     return when((fall > 0) & (fall <= tolerance.doubtful(point.loss, problem.eps)), confirm, fall > 0)
-
-
-def _rounding(problem: Problem, point: Point, curvature: Curvature, axes: Frame) -> Array:
-    """The gradient that is left when each parameter is as near to its best value as floats allow."""
-    return jnp.where(
-        jnp.any(axes.weak), 0, ROUNDINGS * curvature.diagonal * tolerance.grain(point.theta, problem.eps)
-    )
 
 
 def _single_parameters(point: Point, curvature: Curvature) -> Array:

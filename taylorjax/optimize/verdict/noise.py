@@ -45,8 +45,11 @@ def bar(samples: Array) -> Array:
 
 
 def loss_noise(problem: Problem, theta: Array, stride: Array) -> Array:
-    """`Noise.loss` alone, at the end of a stride. Rounding that is too coarse for the finest spacing shows too."""
-    spacing = _inwards(problem, theta, _spacing(problem) * jnp.abs(theta) + _OF_A_STRIDE * jnp.abs(stride))
+    """`Noise.loss` alone, at the end of a stride. Rounding that is too coarse for the finest spacing shows too.
+
+    The line follows the stride: across a narrow valley the loss, and its noise with it, would be far larger.
+    """
+    spacing = _inwards(problem, theta, _unpatterned(_spacing(problem) * theta) + _OF_A_STRIDE * stride)
     return _loss_bar(problem, _along(problem, problem.loss, theta, spacing))
 
 
@@ -56,7 +59,7 @@ def measure(problem: Problem, point: Point, curvature: Curvature) -> Noise:
 
     def attempt(carry: tuple) -> tuple:
         wanted, *_ = carry
-        spacing = only(free, _inwards(problem, theta, wanted))
+        spacing = only(free, _inwards(problem, theta, _unpatterned(wanted)))
         losses, gradients = _along(problem, lambda x: problem.expand(x)[1:3], theta, spacing)
         due = h * spacing if curvature.hessian is None else dot(only_block(free, curvature.hessian), spacing)
         unmoved = jnp.abs(gradients[-1] - gradients[0]) < (_POINTS - 1) * jnp.abs(due) / 2
@@ -74,21 +77,28 @@ def measure(problem: Problem, point: Point, curvature: Curvature) -> Noise:
     smooth = _POINTS * _SIGNIFICANT * h * (spacing + _spacing(problem) * curvature.drag)
     kinked = jnp.any((jumps > smooth) & (jumps * spacing > _KINK * loss))
     # Two large terms may round alike over the finest spacing. More than a doubtful roughness is the loss's own shape.
-    coarse = jnp.minimum(
-        loss_noise(problem, theta, only(free, problem.eps**0.5 / _OF_A_STRIDE * theta)),
-        doubtful(point.loss, problem.eps),
-    )
-    return Noise(jnp.fmax(loss, coarse), jnp.where(kinked, 0, samples))
+    wide = only(free, _inwards(problem, theta, _unpatterned(problem.eps**0.5 * theta)))
+    coarse = _along(problem, problem.loss, theta, wide)
+    loss = jnp.fmax(loss, jnp.minimum(_loss_bar(problem, coarse), doubtful(point.loss, problem.eps)))
+    # Two programs for one loss can round differently at one point.
+    loss = jnp.fmax(loss, 2 * jnp.abs(coarse[0] - point.loss))
+    # The gradient's own last digits are noise too, even where the line finds none, as on the flat side of a hinge.
+    last_digits = scrambled(samples.size, 6, theta.dtype).reshape(samples.shape) * problem.slope(point)
+    return Noise(loss, jnp.where(kinked, 0, samples) + 2 * problem.eps * last_digits)
 
 
 def _spacing(problem: Problem) -> float:
     return max(_SHARE * problem.eps**0.5, _FEWEST_FLOATS * problem.eps)
 
 
-def _inwards(problem: Problem, theta: Array, spacing: Array) -> Array:
-    """The spacing in a direction with no pattern, turned round where the line would leave the box."""
-    pattern = scrambled(theta.size, 4, theta.dtype)
-    step = spacing * (pattern + jnp.sign(pattern)) / 2
+def _unpatterned(sizes: Array) -> Array:
+    """A step of about these sizes, in a direction with no pattern."""
+    pattern = scrambled(sizes.size, 4, sizes.dtype)
+    return jnp.abs(sizes) * (pattern + jnp.sign(pattern)) / 2
+
+
+def _inwards(problem: Problem, theta: Array, step: Array) -> Array:
+    """The step, turned round where the line would leave the box."""
     return jnp.where(problem.clip(end := theta + _POINTS * step) == end, step, -step)
 
 

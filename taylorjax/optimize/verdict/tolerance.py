@@ -13,10 +13,12 @@ _DOUBTFUL = 1e-6
 STEADY = 0.1
 # At a minimum like that of x¹⁰, Newton's step leaves this share of the distance.
 _SLOWEST_APPROACH = 0.91
+# The default tolerance is half of a double's digits, or so many eps of a coarser type, which a long sum rounds by.
+_HALF_THE_DIGITS, _LONG_SUM = 1e-8, 100
 
 
 def default_tolerance(eps: float) -> float:
-    return max(1e-8, 100 * eps)
+    return max(_HALF_THE_DIGITS, _LONG_SUM * eps)
 
 
 def drag(theta: Array, hessian: Array) -> Array:

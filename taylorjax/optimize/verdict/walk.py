@@ -52,13 +52,14 @@ def walk(
     def position(distance: Array) -> Array:
         return problem.clip(theta + _power_of_two(distance) * direction)
 
-    def noise_at(distance: Array) -> Array:
-        return margin + (blur * _power_of_two(distance)) ** 2
+    def noise_at(distance: Array, falls: Array) -> Array:
+        # The other curvatures can lift the loss, but they cannot lower it.
+        return margin + jnp.where(falls, 0, blur * _power_of_two(distance)) ** 2
 
     def probe(search: _Search) -> _Search:
         loss = problem.loss(position(search.at))
         change = jnp.where(jnp.isfinite(loss), jnp.abs(loss - point.loss), jnp.nan)
-        noise = noise_at(search.at)
+        noise = noise_at(search.at, loss < point.loss)
         same, clear = change <= noise, change <= _CLEAR**2 * noise
         level = jnp.where(same, search.at, jnp.where(clear, search.at - 1, search.level))
         changed = jnp.where(same, search.changed, search.at)
@@ -79,7 +80,7 @@ def walk(
     def descend(carry: tuple) -> tuple:
         distance, loss, ray, _ = carry
         there, first = position(distance), ray.loss == point.loss
-        noise = noise_at(distance).astype(loss.dtype)
+        noise = noise_at(distance, loss < ray.loss).astype(loss.dtype)
         # Cancellation grows on the way to infinity, until the loss rises and falls by noise alone.
         doubt = (distance >= _NEAR) | (first & (loss < ray.loss))
         real = jnp.abs(loss - ray.loss) > when(

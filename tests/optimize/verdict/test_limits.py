@@ -69,6 +69,15 @@ def test_a_zero_from_maximum_is_a_minimum_and_one_from_underflow_is_not(method):
 
 
 @methods
+def test_a_squared_hinge_converges_on_either_side_of_its_last_margin(method):
+    for seed in range(40):
+        X = np.random.default_rng(seed).normal(size=(30, 3))
+        X *= np.sign(X @ [1, -2, 0.5])[:, None]
+        fit = tj.minimize(lambda w, X: jnp.sum(jax.nn.relu(1 - X @ w) ** 2), np.zeros(3), (X,), method)
+        assert fit.success and fit.loss < 1e-20, seed
+
+
+@methods
 @pytest.mark.parametrize("answer", [6.6e-34, 0])
 def test_a_tiny_parameter_is_not_a_zero_one(method, answer):
     fit = tj.minimize(lambda t, a: (t[0] - a) ** 2 + jnp.cosh(t[1] - 2), [1, 1], (answer,), method)
@@ -134,3 +143,13 @@ def test_a_dispersion_is_infinite_just_when_the_counts_vary_less_than_their_mean
             first = tj.minimize(loss, [0, 0], (y,))
             expected = tj.Status.CONVERGED if y.var() > y.mean() else tj.Status.DIVERGED
             assert first.status is tj.minimize(loss, first.theta, (y,)).status is expected
+
+
+@pytest.mark.parametrize(("dtype", "first", "gap"), [(np.float32, 1.6e9, 20), (np.float64, 1.6e18, 2000)])
+def test_a_line_through_timestamps_that_floats_barely_tell_apart(dtype, first, gap):
+    for seed in range(8):
+        rng, rows = np.random.default_rng(seed), np.arange(1000)
+        x = (first + gap * rng.uniform(0.8, 3) * rows).astype(dtype)
+        y = (rng.normal() + 0.01 * rows + 0.1 * rng.normal(size=1000)).astype(dtype)
+        fit = tj.minimize(lambda t, x, y: jnp.sum((t[0] + t[1] * x - y) ** 2), np.zeros(2, dtype), (x, y))
+        assert fit.theta[1] == pytest.approx(np.polyfit(x.astype(float) - first, y, 1)[0], rel=0.03)
