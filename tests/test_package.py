@@ -32,8 +32,8 @@ LAYERS = """
     extras progress program inputs losses
     optimize.control optimize.linalg.dense optimize.problem optimize.linalg optimize.verdict optimize.methods optimize
     fitting search expansion
-    boosting.tree boosting.kernels boosting.data boosting.options boosting.model boosting.train boosting
-    estimators plot
+    boosting.tree boosting.kernels boosting.data boosting.options boosting.model boosting.train boosting.judge
+    boosting estimators plot
 """.split()  # noqa: SIM905
 SOURCES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file.read_text()

@@ -12,7 +12,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from taylorjax.boosting.boost import boost
-from taylorjax.boosting.model.forest import Forest
+from taylorjax.boosting.data.folds import is_index_list
 from taylorjax.inputs.devices import read_devices
 from taylorjax.inputs.tables.row_order import check_same_order
 from taylorjax.inputs.tables.table import named_columns
@@ -28,16 +28,18 @@ class BoostingEstimator(BaseEstimator):
         rounds: int | None = None,
         learning_rate: float | None = None,
         max_depth: int = 6,
-        l2: float = 1.0,
+        l2: float | None = None,
         min_leaf: float | None = None,
         subsample: float | None = None,
         colsample: float | None = None,
         monotone: Any = None,
         validation: Any = None,
         order: int = 2,
-        start: Forest | None = None,
+        start: Any = None,
         random_state: Any = 0,
         devices: Any = None,
+        max_rounds: int | None = None,
+        shared: Any = None,
     ) -> None:
         self.loss = loss
         self.outputs = outputs
@@ -54,6 +56,8 @@ class BoostingEstimator(BaseEstimator):
         self.start = start
         self.random_state = random_state
         self.devices = devices
+        self.max_rounds = max_rounds
+        self.shared = shared
 
     @property
     def feature_importances_(self) -> np.ndarray:
@@ -96,7 +100,7 @@ class BoostingEstimator(BaseEstimator):
         seed = options.pop("random_state")
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
-        if isinstance(self.validation, tuple | list):
+        if isinstance(self.validation, tuple | list) and not is_index_list(self.validation):
             raise ValueError(
                 "pass validation rows as fit(X, y, X_val=..., y_val=...). As an option they would skip the "
                 "steps of a Pipeline, which can transform X_val"

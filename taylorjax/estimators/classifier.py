@@ -37,6 +37,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         y: Any,
         sample_weight: ArrayLike | None = None,
         *,
+        groups: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: ArrayLike | None = None,
@@ -63,7 +64,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
             return np.searchsorted(classes, held)
 
         given = (X, y, sample_weight), (X_val, y_val, sample_weight_val)
-        self._boost(loss, *given, read_y, outputs=max(outputs, self.outputs))
+        self._boost(loss, *given, read_y, outputs=max(outputs, self.outputs), groups=groups)
         self.classes_ = classes
         self._has_probabilities = _gives_probabilities(loss, len(classes), self.forest_.outputs)
         return self

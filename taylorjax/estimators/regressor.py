@@ -34,6 +34,7 @@ class BoostingRegressor(RegressorMixin, BoostingEstimator):
         y: Any,
         sample_weight: ArrayLike | None = None,
         *,
+        groups: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: ArrayLike | None = None,
@@ -46,6 +47,7 @@ class BoostingRegressor(RegressorMixin, BoostingEstimator):
             (X, y, sample_weight),
             (X_val, y_val, sample_weight_val),
             functools.partial(_as_target, loss),
+            groups=groups,
         )
         return self
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from taylorjax.inputs.options import check_number
 from taylorjax.losses import observations
-from taylorjax.losses.loss import Loss, With, coupled
+from taylorjax.losses.loss import Loss, With, coupled, sorted_link
 from taylorjax.losses.observations import log_mean, target, width
 
 __all__ = [
@@ -139,7 +139,9 @@ def huber(delta: float = 1.0) -> Loss:
 def quantile(level: float | Sequence[float] = 0.5) -> Loss:
     """The pinball loss for one quantile, or for a sequence of them with an output for each."""
     levels = [check_number("level", each, above=0, below=1) for each in np.ravel(level)]
-    return Loss(With(_quantile, levels[0] if len(levels) == 1 else tuple(levels)), "identity", len(levels))
+    if len(levels) == 1:
+        return Loss(With(_quantile, levels[0]), "identity", 1)
+    return Loss(With(_quantile, tuple(levels)), sorted_link(levels), len(levels))
 
 
 def focal(gamma: float = 2.0) -> Loss:

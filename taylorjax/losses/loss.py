@@ -1,9 +1,10 @@
 """A loss together with its link and its needs."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 Function = Callable[[Any, Array], Array]  # of y, which is an array or a dict of them, and F
@@ -15,6 +16,22 @@ LINKS: dict[str, Callable] = {
     "softmax": lambda xp, F: (e := xp.exp(F - F.max(-1, keepdims=True))) / e.sum(-1, keepdims=True),
     "location_scale": lambda xp, F: xp.concatenate([F[..., :1], xp.exp(F[..., 1:])], axis=-1),
 }
+_SORTED = "sorted "
+
+
+def sorted_link(levels: Sequence[float]) -> str:
+    """The link of several quantiles, which puts each row's scores in the order of their levels."""
+    return _SORTED + " ".join(map(str, np.argsort(np.argsort(levels, kind="stable"))))
+
+
+def link_function(link: str, outputs: int | None = None) -> Callable | None:
+    """What turns scores into responses, or None if there is no such link for so many outputs."""
+    if not link.startswith(_SORTED):
+        return LINKS.get(link)
+    ranks = link.split(" ")[1:]
+    if sorted(ranks) != sorted(map(str, range(outputs or len(ranks)))):
+        return None
+    return lambda xp, F: xp.sort(F, axis=-1)[..., np.array(ranks, int)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +57,7 @@ class Loss:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise TypeError(f"the loss must be a function loss(y, F), not {self.function!r}")
-        if self.link is not None and self.link not in LINKS:
+        if self.link is not None and link_function(str(self.link)) is None:
             raise ValueError(f"link must be one of {list(LINKS)}, not {self.link!r}")
 
     def __call__(self, y: Any, F: Array) -> Array:

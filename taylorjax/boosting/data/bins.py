@@ -7,8 +7,7 @@ import numpy as np
 
 from taylorjax.boosting import kernels
 from taylorjax.boosting.data.cluster import Cluster
-from taylorjax.boosting.data.dataset import Part
-from taylorjax.boosting.data.schema import Schema
+from taylorjax.boosting.data.dataset import Dataset, Part
 from taylorjax.boosting.tree.formulas import scramble
 from taylorjax.boosting.tree.layout import MISSING, Binning, Columns
 
@@ -18,6 +17,8 @@ EDGE_ROWS = 100_000
 # A feature's categories are sorted afresh in every node if they are this few, or this well observed.
 FEW_CATEGORIES = 16
 ROWS_PER_CATEGORY = 200
+# So many of the gaps that are wider than the middle nine tenths of the values get an edge, however rare the far side.
+_WIDE_GAPS, _OUTER = 8, 0.05
 _FARTHEST = float(np.finfo(np.float32).max) / 2  # an edge beside an infinity stays within float32
 
 
@@ -33,8 +34,9 @@ class BinnedColumn(NamedTuple):
         return int((self.lookup < MISSING).sum()) if self.unordered else len(self.edges) + 1
 
 
-def choose_bins(train: Part, schema: Schema, cluster: Cluster) -> tuple[list[BinnedColumn], list[int]]:
+def choose_bins(data: Dataset) -> tuple[list[BinnedColumn], list[int]]:
     """The binned columns for these rows, and the features with too many categories to have one yet."""
+    train, schema, cluster = data.parts[0], data.schema, data.cluster
     numeric = [
         index for index, f in enumerate(schema.features) if f.ordered or f.kind not in ("category", "empty")
     ]
@@ -49,7 +51,7 @@ def choose_bins(train: Part, schema: Schema, cluster: Cluster) -> tuple[list[Bin
         if feature.kind != "category" or feature.ordered:
             continue
         codes = category_codes(train.values[train.rows, index], len(feature.categories))
-        totals = cluster.total(np.bincount(codes, train.take(train.weight), len(feature.categories) + 1))
+        totals = cluster.total(np.bincount(codes, evidence(data), len(feature.categories) + 1))
         present = totals[:-1] > 0
         count = int(present.sum())
         if count > MISSING or (count > FEW_CATEGORIES and totals.sum() < ROWS_PER_CATEGORY * count):
@@ -58,6 +60,15 @@ def choose_bins(train: Part, schema: Schema, cluster: Cluster) -> tuple[list[Bin
             lookup = np.where(present, np.cumsum(present) - 1, MISSING).astype(np.uint8)
             columns.append(BinnedColumn(index, np.empty(0), lookup, True, bool(totals[-1] > 0)))
     return sorted(columns, key=lambda column: column.feature), crowded
+
+
+def evidence(data: Dataset) -> np.ndarray:
+    """The training rows' weights, in rows' worth of evidence."""
+    weight = data.parts[0].take(data.parts[0].weight)
+    if data.weights_count:
+        return weight
+    total, squares = data.cluster.total(np.array([weight.sum(), weight @ weight]))
+    return weight * (total / squares)  # they add up to Kish's effective number of rows
 
 
 def category_codes(values: np.ndarray, count: int) -> np.ndarray:
@@ -81,16 +92,31 @@ def quantile_edges(sample: np.ndarray, weight: np.ndarray | None, low: float, hi
         extended = np.unique(np.append(distinct, [low, high] if low <= high else []))
         distinct = extended if len(extended) <= MAX_EDGES + 1 else distinct
         return _edges_between(distinct[:-1], distinct[1:], exact=True)
-    mass = np.diff(running, prepend=0.0)
+    mass, (below_gaps, above_gaps) = np.diff(running, prepend=0.0), _wide_gaps(distinct, low, high)
     # A value with more than a bin's weight still fills only one bin, which leaves more for the rest.
     for _ in range(8):
         if mass.max() <= (cap := running[-1] / (MAX_EDGES + 1)) * 1.05:
             break
         mass = np.minimum(mass, cap)
         running = np.cumsum(mass)
-    targets = running[-1] * (np.arange(1, MAX_EDGES + 1) / (MAX_EDGES + 1) - 1e-9)
-    above = np.unique(np.searchsorted(running - mass / 2, targets).clip(1, len(distinct) - 1))
-    return _edges_between(distinct[above - 1], distinct[above], exact=False)
+    count = MAX_EDGES - len(above_gaps)
+    targets = running[-1] * (np.arange(1, count + 1) / (count + 1) - 1e-9)
+    above = np.searchsorted(running - mass / 2, targets).clip(1, len(distinct) - 1)
+    upper, first = np.unique(np.append(distinct[above], above_gaps), return_index=True)
+    return _edges_between(np.append(distinct[above - 1], below_gaps)[first], upper, exact=False)
+
+
+def _wide_gaps(distinct: np.ndarray, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+    """The values below and above each gap that sets a few rows far from the rest, as a code for missing does."""
+    outer = int(_OUTER * len(distinct))
+    # Such a gap can lie only among the outer values, or between them and extremes that the sample missed.
+    values = np.concatenate([[min(low, distinct[0])], distinct[: outer + 1], distinct[-outer - 1 :]])
+    values = np.append(values, max(high, distinct[-1]))
+    with np.errstate(over="ignore", invalid="ignore"):
+        gaps = np.diff(values)
+    wide = np.flatnonzero(gaps > gaps[outer + 1])
+    wide = wide[np.argsort(-gaps[wide], kind="stable")[:_WIDE_GAPS]]
+    return values[wide], values[wide + 1]
 
 
 def stack(columns: list[BinnedColumn]) -> tuple[Binning, Columns]:

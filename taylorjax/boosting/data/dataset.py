@@ -20,10 +20,21 @@ class Part(NamedTuple):
     weight: np.ndarray
     rows: np.ndarray
     first_id: int  # the number, among all processes' rows, of the table's first
+    keys: np.ndarray | None = (
+        None  # rows of the table that belong together share one; None if all are independent
+    )
 
     @property
     def ids(self) -> np.ndarray:
         return self.rows + self.first_id if self.first_id else self.rows
+
+    @property
+    def units(self) -> np.ndarray:
+        """What folds and samples are drawn by."""
+        return self.ids if self.keys is None else self.take(self.keys)
+
+    def only(self, chosen: np.ndarray) -> "Part":
+        return self._replace(rows=self.rows[chosen])
 
     def take(self, array: Any) -> Any:
         return array if len(self.rows) == len(array) else array[self.rows]
@@ -35,6 +46,9 @@ class Dataset(NamedTuple):
     rows: int  # of X, on all processes
     counted: int  # those whose weight is not zero
     cluster: Cluster
+    # Whether a weight of 3 is evidence of three rows. Otherwise it is one row that matters three times as much.
+    weights_count: bool = True
+    tallied: bool = False  # each row stands for so many, which folds divide
 
 
 class Given(NamedTuple):

@@ -32,12 +32,10 @@ def bin_parts(data: Dataset, gradient: Callable, capacity: int) -> tuple[list[Bi
 
     `gradient()` gives the training rows' g at the start, should categories need ranking.
     """
-    parts, schema, cluster, train = data.parts, data.schema, data.cluster, data.parts[0]
-    columns, crowded = choose_bins(train, schema, cluster)
+    parts, (columns, crowded) = data.parts, choose_bins(data)
     own_bins = {}
     for feature in crowded:
-        count = len(schema.features[feature].categories)
-        for column, bins in ranked_columns(feature, count, train, gradient(), cluster):
+        for column, bins in ranked_columns(feature, data, gradient()):
             own_bins[len(columns)] = bins
             columns.append(column)
     # With nothing to split on, one column of a single bin lets the same program run.

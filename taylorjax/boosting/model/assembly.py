@@ -1,59 +1,70 @@
-"""A finished run as a forest, joined to the one that it continued."""
+"""Finished runs as a forest, joined to the one that they continued."""
 
+import dataclasses
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from taylorjax.boosting import kernels
 from taylorjax.boosting.data.bins import BinnedColumn, stack, unstack
-from taylorjax.boosting.data.schema import Schema
 from taylorjax.boosting.model.forest import Forest
+from taylorjax.boosting.model.nodes import live_nodes
 from taylorjax.boosting.tree.layout import NO_SPLIT, SET_BYTES, Trees
 
 
 class Draft(NamedTuple):
-    """A forest in the making."""
+    """What a run has added to the scores of some outputs: a constant for each, and rounds of trees."""
 
-    start: np.ndarray
-    mixing: np.ndarray
+    outputs: np.ndarray
+    constant: np.ndarray
     columns: list[BinnedColumn]
-    trees: list[Trees]  # of each chunk of rounds
+    trees: Trees
+
+    @property
+    def rounds(self) -> int:
+        return len(self.trees.value) // len(self.outputs)
+
+    def sums(self, values: Any) -> np.ndarray:
+        """All that it adds, as (outputs, rows)."""
+        score = kernels.ON_HOST.scorer(stack(self.columns)[0], self.trees, self.constant)
+        return score(np.asarray(values), len(self.trees.value))
 
 
-def assemble(
-    draft: Draft, history: dict[str, np.ndarray], earlier: Forest | None, schema: Schema, link: str | None
-) -> Forest:
-    """The forest of as many new rounds as `history["train"]` covers."""
-    rounds, earlier = len(history["train"]) - 1, jax.device_get(earlier)
-    grown = list(map(np.concatenate, zip(*draft.trees, strict=True)))
-    pieces = [(Trees(*grown), draft.columns)] if grown else []
-    if earlier is not None:
-        pieces.insert(0, (earlier.trees, unstack(earlier.binning)))
-        unknown = np.full(earlier.rounds, np.nan)
-        history = {
-            name: np.append(earlier.history.get(name, unknown)[: earlier.rounds], curve)
-            for name, curve in history.items()
-        }
-        rounds += earlier.rounds
-    trees, columns = _join(pieces, rounds * len(draft.start))
-    return Forest(draft.start, draft.mixing, stack(columns)[0], trees, history, schema, link)
-
-
-def _join(pieces: list[tuple[Trees, list[BinnedColumn]]], count: int) -> tuple[Trees, list[BinnedColumn]]:
-    """The first `count` trees on one list of columns, without the columns and levels that none of them uses."""
-    last_splits = [np.flatnonzero((piece.column != NO_SPLIT).any(0)).max(initial=1) for piece, _ in pieces]
-    shape = count, 1 << int(max(last_splits, default=1)).bit_length()
-    joined = Trees(
+def no_trees(count: int = 0, width: int = 2) -> Trees:
+    shape = count, width
+    return Trees(
         np.full(shape, NO_SPLIT, np.int32), np.zeros((*shape, SET_BYTES), np.uint8), *np.zeros((3, *shape))
     )
+
+
+def assemble(earlier: Forest, drafts: list[Draft], rounds: int, level: np.ndarray) -> Forest:
+    """`earlier` with so many more rounds. The last adds `level`, and the drafts' own constants."""
+    outputs, first = earlier.outputs, len(earlier.trees.value)
+    pieces, level = [(earlier.trees, unstack(earlier.binning), np.arange(first))], level.copy()
+    for draft in drafts:
+        places = first + (outputs * np.arange(draft.rounds)[:, None] + draft.outputs).ravel()
+        pieces.append((draft.trees, draft.columns, places))
+        level[draft.outputs] += draft.constant
+    trees, columns = _join(pieces, first + rounds * outputs)
+    if rounds:
+        trees.value[-outputs:] += level[:, None] * live_nodes(Trees(*(array[-outputs:] for array in trees)))
+    return dataclasses.replace(earlier, binning=stack(columns)[0], trees=trees)
+
+
+def _join(
+    pieces: list[tuple[Trees, list[BinnedColumn], np.ndarray]], count: int
+) -> tuple[Trees, list[BinnedColumn]]:
+    """So many trees, each piece's at its places, without the columns and levels that none of them uses."""
+    last_splits = [np.flatnonzero((piece.column != NO_SPLIT).any(0)).max(initial=1) for piece, *_ in pieces]
+    joined = no_trees(count, width := 1 << int(max(last_splits)).bit_length())
     places: dict[Hashable, int] = {}
     kept: list[BinnedColumn] = []
-    first = 0
-    for piece, columns in pieces:
-        piece = Trees(*(array[: count - first, : shape[1]] for array in piece))
-        idle = ~piece.value.any(axis=1, keepdims=True)  # rested or rejected, so its splits explain nothing
-        piece = _without_splits(piece, idle)
+    for piece, columns, numbers in pieces:
+        piece = Trees(*(array[:, :width] for array in piece))
+        piece = _without_splits(
+            piece, ~piece.value.any(axis=1, keepdims=True)
+        )  # rejected, so they explain nothing
         renumbered = np.full(len(columns) + 1, NO_SPLIT, np.int32)  # NO_SPLIT indexes the last entry
         for index in np.unique(piece.column[piece.column != NO_SPLIT]):
             column = columns[index]
@@ -65,8 +76,7 @@ def _join(pieces: list[tuple[Trees, list[BinnedColumn]]], count: int) -> tuple[T
             if renumbered[index] == len(kept):
                 kept.append(column)
         for target, source in zip(joined, piece._replace(column=renumbered[piece.column]), strict=True):
-            target[first : first + len(source), : source.shape[1]] = source
-        first += len(piece.column)
+            target[numbers, : source.shape[1]] = source
     return joined, kept
 
 

@@ -18,6 +18,7 @@ class Contents(NamedTuple):
     history: dict[str, np.ndarray]
     schema: Schema
     link: str | None
+    witnesses: np.ndarray | None
 
     @property
     def outputs(self) -> int:

@@ -17,7 +17,7 @@ from taylorjax.boosting.tree.layout import Binning, Trees
 from taylorjax.boosting.tree.protocol import Scorer
 from taylorjax.inputs.options import check_count
 from taylorjax.inputs.tables.table import on_device, read_table, table_of_one_row
-from taylorjax.losses.loss import LINKS
+from taylorjax.losses.loss import LINKS, link_function
 from taylorjax.program.tracing import is_tracer
 
 # Fewer rows than this are scored on the host sooner than an accelerator could compile for their shape.
@@ -44,6 +44,7 @@ class Forest:
     history: dict[str, np.ndarray]
     schema: Schema = dataclasses.field(metadata={"static": True})
     link: str | None = dataclasses.field(metadata={"static": True})
+    witnesses: np.ndarray | None = None  # hashes of a few training rows, by which a continued fit knows them
 
     @property
     def outputs(self) -> int:
@@ -87,13 +88,13 @@ class Forest:
 
     def predict_response(self, X: Any, trees: int | None = None) -> Any:
         """The score through the loss's link: means, probabilities or a distribution's parameters."""
-        if self.link is None:
+        if (respond := link_function(self.link or "", self.outputs)) is None:
             raise ValueError(
                 "this forest's loss has no link. Apply your own to predict(X), or train with "
                 f"tj.losses.Loss(your_function, link=...), one of {list(LINKS)}"
             )
         scores = self.predict(X, trees)
-        return LINKS[self.link](jnp if isinstance(scores, jax.Array) else np, scores)
+        return respond(jnp if isinstance(scores, jax.Array) else np, scores)
 
     def importance(self, kind: str = "gain") -> dict[str, float]:
         """For each feature, in order: the total "gain" of its splits, or their "count"."""
@@ -137,8 +138,9 @@ class Forest:
     @functools.cached_property
     def _contents(self) -> Contents:
         # Copies are plain writable arrays whatever the leaves were, so the kernels compile for one type.
-        arrays = self.start, self.mixing, self.binning, self.trees, self.history
-        return Contents._make([*jax.tree.map(np.array, arrays), self.schema, self.link])
+        arrays = [self.start, self.mixing, self.binning, self.trees, self.history]
+        *arrays, witnesses = jax.tree.map(np.array, [*arrays, self.witnesses])
+        return Contents._make([*arrays, self.schema, self.link, witnesses])
 
 
 def load(path: str | os.PathLike[str]) -> Forest:

@@ -20,13 +20,13 @@ from taylorjax.boosting.model.nodes import live_nodes, parents
 from taylorjax.boosting.options import MAX_DEPTH, MAX_OUTPUTS
 from taylorjax.boosting.tree.layout import MISSING, NO_SPLIT, SET_BYTES, Binning, Trees
 from taylorjax.inputs.tables.columns import Kind
-from taylorjax.losses.loss import LINKS
+from taylorjax.losses.loss import link_function
 
 MAGIC = b"TAYLORJX"
-VERSION = 1
+VERSION = 2
 _PREAMBLE = struct.Struct("<8sIQ")  # magic, version, length of the header
 _CHECKSUM = struct.Struct("<I")
-_SIZES = ("outputs", "rounds", "depth", "columns", "lookup", "live")
+_SIZES = ("outputs", "rounds", "depth", "columns", "lookup", "live", "witnesses")
 
 
 def write(forest: Contents, path: str | os.PathLike[str]) -> None:
@@ -67,16 +67,18 @@ def read(path: str | os.PathLike[str]) -> Contents:
     if _CHECKSUM.pack(zlib.crc32(covered)) != content[-_CHECKSUM.size :]:
         raise ValueError(f"{path} is truncated or corrupt: its checksum does not match")
     try:
-        _require(version == VERSION, "there is no format version 0")
+        _require(version > 0, "there is no format version 0")
         body = covered[_PREAMBLE.size :]
-        return _decode(json.loads(bytes(body[:header_length])), body[header_length:])
+        header = json.loads(bytes(body[:header_length]))
+        _require(isinstance(header, dict), "its header lacks a field")
+        return _decode(header | {"witnesses": 0} if version == 1 else header, body[header_length:])
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is corrupt: {error}") from error
 
 
 def _layout(header: dict[str, Any]) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The type and shape of each array, in the file's order."""
-    outputs, rounds, depth, columns, lookup, live = (header[name] for name in _SIZES)
+    outputs, rounds, depth, columns, lookup, live, witnesses = (header[name] for name in _SIZES)
     return {
         "start": ("<f8", (outputs,)),
         "mixing": ("<f8", (outputs, outputs)),
@@ -90,11 +92,12 @@ def _layout(header: dict[str, Any]) -> dict[str, tuple[str, tuple[int, ...]]]:
         "value": ("<f8", (live,)),
         "rows": ("<f8", (live,)),
         **{f"history {name}": ("<f8", (length,)) for name, length in header["history"].items()},
+        "witnesses": ("<u4", (witnesses,)),
     }
 
 
 def _encode(forest: Contents) -> bytes:
-    live = live_nodes(forest.trees)
+    live, witnesses = live_nodes(forest.trees), () if forest.witnesses is None else forest.witnesses
     header = {
         "outputs": forest.outputs,
         "rounds": forest.rounds,
@@ -102,6 +105,7 @@ def _encode(forest: Contents) -> bytes:
         "columns": len(forest.binning.feature),
         "lookup": len(forest.binning.lookup),
         "live": int(live.sum()),
+        "witnesses": len(witnesses),
         "history": {name: len(curve) for name, curve in forest.history.items()},
         "link": forest.link,
         "named": forest.schema.named,
@@ -112,6 +116,7 @@ def _encode(forest: Contents) -> bytes:
     arrays = {
         "start": forest.start,
         "mixing": forest.mixing,
+        "witnesses": witnesses,
         **forest.binning._asdict(),
         **{name: a if name == "column" else a[live] for name, a in forest.trees._asdict().items()},
         **{f"history {name}": curve for name, curve in forest.history.items()},
@@ -142,7 +147,10 @@ def _decode(header: Any, data: memoryview) -> Contents:
     trees = _spread(Trees(*(arrays[name] for name in Trees._fields)), header["columns"])
     history = {name: arrays[f"history {name}"] for name in header["history"]}
     schema = Schema(features, header["named"])
-    return Contents(arrays["start"], arrays["mixing"], binning, trees, history, schema, header["link"])
+    witnesses = arrays["witnesses"] if header["witnesses"] else None
+    return Contents(
+        arrays["start"], arrays["mixing"], binning, trees, history, schema, header["link"], witnesses
+    )
 
 
 def _require(holds: object, otherwise: str) -> None:
@@ -164,7 +172,9 @@ def _check_header(header: Any) -> None:
     _require(all(header["history"].values()), "a loss curve is empty")
     _require(1 <= header["outputs"] <= MAX_OUTPUTS, "the number of outputs is out of range")
     _require(1 <= header["depth"] <= MAX_DEPTH, "the depth is out of range")
-    _require(header["link"] in (None, *LINKS), "its link is unknown")
+    _require(
+        header["link"] is None or link_function(header["link"], header["outputs"]), "its link is unknown"
+    )
     for feature in header["features"]:
         _require(
             _has_fields(feature, name=str, kind=str, categories=list)

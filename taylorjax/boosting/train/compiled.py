@@ -29,43 +29,38 @@ _SCORES = Scores._make(map(row_spec, (1, 0, 1, 1)))
 
 
 @_compile
-def evaluate(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array) -> tuple[Scores, Totals]:
-    """The loss and its derivatives at F, which is (outputs, rows) or one constant for each output."""
+def evaluate(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array, shift: Array) -> tuple[Scores, Totals]:
+    """The loss and its derivatives when each output's scores are shifted by one number."""
 
-    def run(rows: Rows, F: Array) -> tuple[Scores, Totals]:
-        return rounds.evaluate(plan, rows, _for_all(rows, F))
+    def run(rows: Rows, F: Array, shift: Array) -> tuple[Scores, Totals]:
+        return rounds.evaluate(plan, rows, F + shift[:, None])
 
-    return _sharded(run, mesh, (_specs(rows), row_spec(1) if F.ndim > 1 else _SAME), (_SCORES, _SAME))(
-        rows, F
-    )
+    return _sharded(run, mesh, (_specs(rows), row_spec(1), _SAME), (_SCORES, _SAME))(rows, F, shift)
 
 
 @_compile
-def summed_hessian(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array) -> Array:
-    """The Hessian of the training loss with respect to a constant score."""
+def moments(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array, shift: Array) -> Array:
+    """The training rows' sums of Hⱼₖ, Hⱼₖ², gⱼHⱼₖ and gⱼ² there, as (j, 4, k)."""
 
-    def run(rows: Rows, F: Array) -> Array:
+    def run(rows: Rows, F: Array, shift: Array) -> Array:
         def column(output: Array) -> Array:
             assert isinstance(rows.objective, RowObjective)
-            change = rows.objective.hessian_column(_for_all(rows, F), output)
-            return plan.totals(change[0], change, change, rows.weight, full_sample(rows)).gradient
+            g, h = rows.objective.hessian_column(F + shift[:, None], output)
+            terms = h, h * h, g * h, jnp.broadcast_to(g * g, h.shape)
+            return jnp.stack([plan.totals(g, x, x, rows.weight, full_sample(rows)).gradient for x in terms])
 
         return lax.map(column, jnp.arange(len(F)))
 
-    return _sharded(run, mesh, (_specs(rows), _SAME), _SAME)(rows, F)
+    return _sharded(run, mesh, (_specs(rows), row_spec(1), _SAME), _SAME)(rows, F, shift)
 
 
 @functools.partial(_compile, donate_argnums=3)
 def run_rounds(plan: Plan, mesh: Mesh | None, fixed: Fixed, *rest: Any) -> tuple[Scores, Progress, Record]:
     """`rounds.run_rounds`. The scores are used up."""
     bins = jax.tree.map(row_spec, plan.kernels.row_axes)
-    specs = Fixed._make([_specs(fixed.rows), bins, _SAME]), _SCORES, _SAME, _SAME, _SAME
+    specs = Fixed._make([_specs(fixed.rows), bins, _SAME]), _SCORES, _SAME, _SAME
     run = functools.partial(rounds.run_rounds, plan)
     return _sharded(run, mesh, specs, (_SCORES, _SAME, _SAME))(fixed, *rest)
-
-
-def _for_all(rows: Rows, F: Array) -> Array:
-    return F if F.ndim > 1 else jnp.broadcast_to(F[:, None], (len(F), len(rows.weight)))
 
 
 def _specs(rows: Rows) -> Rows:

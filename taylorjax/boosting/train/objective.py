@@ -18,11 +18,18 @@ FEW_OUTPUTS = 8
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RowObjective:
-    """A loss of one observation. Scores are (outputs, rows), so that each output is contiguous."""
+    """A loss of one observation. Scores are (outputs, rows), so that each output is contiguous.
+
+    With `only`, it is a loss of that one output, and y is a pair: the user's y, and the scores of all the outputs.
+    """
 
     loss: Frozen
     y: Any
     mixing: Array | None = None
+    only: Array | None = None
+
+    def losses(self, F: Array) -> Array:
+        return jax.vmap(self._row_loss, (0, 1))(self.y, F)
 
     def evaluate(self, F: Array) -> tuple[Array, Array, Array]:
         """Each row's loss, its gradient, and the diagonal of its Hessian."""
@@ -37,15 +44,18 @@ class RowObjective:
 
         return jax.vmap(of_row, (0, 1, 0))(self.y, F, own)
 
-    def hessian_column(self, F: Array, output: Array) -> Array:
-        """How each row's gradient changes when one output rises."""
+    def hessian_column(self, F: Array, output: Array) -> tuple[Array, Array]:
+        """Each row's g for one output, and how its whole gradient changes when that output rises."""
 
-        def of_row(y: Any, F: Array) -> Array:
-            return linearize(self.loss, functools.partial(self._row_loss, y), F)[2](_unit(F, output))
+        def of_row(y: Any, F: Array) -> tuple[Array, Array]:
+            _, g, times_hessian = linearize(self.loss, functools.partial(self._row_loss, y), F)
+            return g[output], times_hessian(_unit(F, output))
 
-        return jax.vmap(of_row, (0, 1), 1)(self.y, F)
+        return jax.vmap(of_row, (0, 1), (0, 1))(self.y, F)
 
     def _row_loss(self, y: Any, F: Array) -> Array:
+        if self.only is not None:
+            y, F = y[0], _with(y[1], self.only, F[0])
         F = F if self.mixing is None else (F[:, None] * self.mixing).sum(0)
         return _apply(self.loss, y, F)
 

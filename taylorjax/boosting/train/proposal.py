@@ -12,7 +12,7 @@ from taylorjax.boosting.train.state import Round, needs_damping
 from taylorjax.boosting.tree import formulas
 from taylorjax.boosting.tree.growth import Leaves, Plan, grow, newton_leaves
 from taylorjax.boosting.tree.layout import Coding, Rules, Trees
-from taylorjax.boosting.tree.leaves import search_values, search_weight
+from taylorjax.boosting.tree.leaves import Pace, search_values, search_weight
 
 
 class Proposed(NamedTuple):
@@ -46,13 +46,15 @@ def propose(plan: Plan, now: Round, store: Array, output: int | Array) -> tuple[
     coding, rules = _in_integers(now, expansion, output)
     fitted = expansion.g, now.scores.h[output], now.sample
     store, tree, leaf = grow(plan, store, now.bins, now.recipe.splitting.columns, rules, coding, fitted)
-    leaves = newton_leaves(tree, rules, coding)
+    leaves = newton_leaves(tree, rules, coding, now.recipe.weighing.scale)
     value, reach = leaves.value, now.progress.reach[output]
     gain = tree.gain * (coding.h_scale / coding.g_scale) / coding.g_scale
     if plan.damps:
         search = search_values if isinstance(now.rows.objective, RowObjective) else search_weight
         gradient_at = _leaf_gradients(plan, now, output, leaf, expansion.steepness)
-        found, reach = search(gradient_at, leaves, reach, stepping.rate, stepping.l2, damped)
+        found, reach = search(
+            gradient_at, leaves, Pace(reach, stepping.rate, stepping.l2, curvature > 0, damped)
+        )
         value = jnp.where(damped, found, value)
         # A damped tree's gain is in the units of its stand-in curvature; its real steps convert that.
         gain *= jnp.nan_to_num((leaves.gradient @ value) / (leaves.gradient @ leaves.value)).clip(0)
@@ -82,7 +84,7 @@ def _in_integers(now: Round, expansion: _Expansion, output: int | Array) -> tupl
     coding = Coding(
         g_scale=_scale(expansion.steepness, 49),
         h_scale=_scale(expansion.mean_curvature * weighing.total, h_bits),
-        weight_scale=weighing.scale,
+        weight_scale=jnp.where(weighing.by_count, 0, weighing.scale),
         weight_bits=weighing.bits,
         keep=jnp.float64(expansion.keep),
         floor=jnp.float64(expansion.floor),

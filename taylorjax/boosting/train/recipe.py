@@ -44,7 +44,7 @@ class Weighing(NamedTuple):
     """Weights are counted in whole units, in as few bits as will do, which leaves the rest to the curvature."""
 
     total: Array
-    held_out: Array
+    by_count: Array  # every row is one unit, whatever its weight
     scale: Array  # units in a weight of 1
     bits: Array
     rows_per_unit: Array
@@ -57,19 +57,28 @@ class Recipe(NamedTuple):
     weighing: Weighing
 
 
-def weigh(data: Dataset, totals: np.ndarray) -> Weighing:
-    """`totals` are the weights of the training rows and of the held-out ones."""
-    weight, rows = data.parts[0].take(data.parts[0].weight), data.cluster.total(len(data.parts[0].rows))
+def weigh(data: Dataset, by_count: bool) -> Weighing:
+    weight = data.parts[0].take(data.parts[0].weight)
+    rows, total = data.cluster.total(np.array([len(weight), weight.sum()]))
     whole = all(data.cluster.exchange(bool((weight == np.round(weight)).all())))
-    scale = min(1.0 if whole else 256.0, 2.0 ** np.floor(np.log2(max(2**24, 16 * rows) / totals[0])))
-    most = totals[0] * scale + (0 if whole and scale == 1 else rows)
-    return Weighing._make(map(np.array, (*totals, scale, int(most).bit_length(), rows / (totals[0] * scale))))
+    scale = min(1.0 if whole else 256.0, 2.0 ** np.floor(np.log2(max(2**24, 16 * rows) / total)))
+    most = total * scale + (0 if whole and scale == 1 else rows)
+    scale, most = (rows / total, rows) if by_count else (scale, most)
+    return Weighing._make(
+        map(np.array, (total, by_count, scale, int(most).bit_length(), rows / (total * scale)))
+    )
 
 
 def make_recipe(
-    options: Options, signs: np.ndarray, columns: list[BinnedColumn], weighing: Weighing, totals: Totals
+    options: Options,
+    signs: np.ndarray,
+    columns: list[BinnedColumn],
+    weighing: Weighing,
+    totals: Totals,
+    done: int,
 ) -> Recipe:
-    (binning, searched), random = stack(columns), np.random.default_rng(options.seed)
+    """`done` is the number of rounds that a continued forest has, so that it draws new samples."""
+    (binning, searched), random = stack(columns), np.random.default_rng([options.seed, done])
     min_leaf = np.round(options.min_leaf * weighing.scale) if weighing.scale != 1 else options.min_leaf
     shuffles = random.permuted(np.tile(np.arange(len(columns)), (SHUFFLES, 1)), axis=1)
     window = int(max(1, options.colsample * len(columns) + 0.5))

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from taylorjax.boosting.options import most_rounds
 from taylorjax.boosting.train.objective import RowObjective
-from taylorjax.boosting.train.proposal import Proposed, propose
+from taylorjax.boosting.train.proposal import propose
 from taylorjax.boosting.train.state import (
     HELD_OUT,
     Fixed,
@@ -36,7 +36,6 @@ class Record(NamedTuple):
 
     trees: Trees
     losses: Array  # the summed loss of the training rows, and of the held-out ones
-    held_slope: Array  # for each output, how the held-out loss changes along its proposed tree
 
 
 def evaluate(plan: Plan, rows: Rows, F: Array) -> tuple[Scores, Totals]:
@@ -50,9 +49,9 @@ def chunk_capacity(depth: int, outputs: int) -> int:
 
 
 def run_rounds(
-    plan: Plan, fixed: Fixed, scores: Scores, progress: Progress, resting: Array, count: Array
+    plan: Plan, fixed: Fixed, scores: Scores, progress: Progress, count: Array
 ) -> tuple[Scores, Progress, Record]:
-    """Run `count` rounds, or fewer if one needs damping that `plan` lacks. `resting` outputs only propose."""
+    """Run `count` rounds, or fewer if one needs damping that `plan` lacks."""
     (rows, bins, recipe), first = fixed, progress.round
 
     def advance(carried: tuple) -> tuple:
@@ -62,7 +61,7 @@ def run_rounds(
         passes = jnp.int64(recipe.sampling.subsample < 1)
         sample = lax.fori_loop(0, passes, lambda *_: _draw(rows, recipe.sampling.subsample, salt), sample)
         scores, after, store, record = _round(
-            plan, Round(rows, bins, recipe, scores, progress, sample, salt), store, resting
+            plan, Round(rows, bins, recipe, scores, progress, sample, salt), store
         )
         put = functools.partial(lax.dynamic_update_index_in_dim, index=progress.round - first, axis=0)
         return scores, after, store, sample, jax.tree.map(put, records, record)
@@ -76,7 +75,7 @@ def run_rounds(
     shape = chunk_capacity(plan.depth, len(scores.F)), len(scores.F), 1 << plan.depth
     splits = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, SET_BYTES), jnp.uint8)
     trees = Trees._make([*splits, *[jnp.zeros(shape)] * 3])
-    records = Record(trees, jnp.zeros((shape[0], 2)), jnp.zeros(shape[:2]))
+    records = Record(trees, jnp.zeros((shape[0], 2)))
     store = plan.kernels.new_store(bins, plan.depth)
     carried = lax.while_loop(unfinished, advance, (scores, progress, store, full_sample(rows), records))
     return carried[0], carried[1], carried[-1]
@@ -87,7 +86,7 @@ def _draw(rows: Rows, share: Array, salt: Array) -> Array:
     return jnp.where(drawn | (rows.ids == HELD_OUT), full_sample(rows), 0.0)
 
 
-def _round(plan: Plan, now: Round, store: Array, resting: Array) -> tuple[Scores, Progress, Array, Record]:
+def _round(plan: Plan, now: Round, store: Array) -> tuple[Scores, Progress, Array, Record]:
     """One tree for each output from the same expansion, and one check of them all."""
     rows, progress, outputs = now.rows, now.progress, len(now.scores.F)
     if outputs == 1:
@@ -108,7 +107,7 @@ def _round(plan: Plan, now: Round, store: Array, resting: Array) -> tuple[Scores
     checked = check_values(
         attempt,
         proposal.leaves,
-        jnp.where(resting[:, None], 0.0, proposal.tree.value),
+        jnp.asarray(proposal.tree.value),
         now.scores,
         trusting=~damped,
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
@@ -123,15 +122,5 @@ def _round(plan: Plan, now: Round, store: Array, resting: Array) -> tuple[Scores
         wary=jnp.where(checked.misjudged, WARY_ROUNDS, progress.wary - counts),
     )
     losses = jnp.stack([progress.totals.loss[0], progress.totals.held_loss[0]])
-    held_slope, holds_out = jnp.zeros(outputs), now.recipe.weighing.held_out > 0
-    if outputs > 1:
-        held_slope = lax.cond(holds_out, lambda: _held_slope(plan, now, scores, proposal), lambda: held_slope)
     tree = proposal.tree._replace(value=checked.value)  # type: ignore[arg-type]
-    return scores, progress, store, Record(tree, losses, held_slope)
-
-
-def _held_slope(plan: Plan, now: Round, scores: Scores, proposal: Proposed) -> Array:
-    weight = jnp.where((now.rows.ids == HELD_OUT) & (now.rows.weight > 0), now.rows.weight, -1.0)
-    size = jnp.stack([now.progress.totals.slope] * 2, axis=1)
-    sums = plan.leaf_sums(proposal.leaf, scores.g, (scores.loss, scores.loss), weight, size)
-    return (sums[..., 0] * proposal.tree.value).sum(1)
+    return scores, progress, store, Record(tree, losses)

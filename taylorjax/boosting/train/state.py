@@ -19,7 +19,7 @@ class Rows(NamedTuple):
 
     objective: Objective
     weight: Array
-    ids: Array  # the row's number in the whole data set, or HELD_OUT
+    ids: Array  # what the row is sampled by, the same on any device; or HELD_OUT
 
 
 class Fixed(NamedTuple):

@@ -26,7 +26,6 @@ class Curves(NamedTuple):
 
     weights: np.ndarray
     losses: list[np.ndarray]  # summed, at the start and after each round
-    held_slopes: list[np.ndarray]
 
 
 @dataclasses.dataclass
@@ -35,31 +34,37 @@ class Trainer:
     cluster: Cluster
     fixed: Fixed
     state: tuple[Scores, Progress]
-    draft: Draft
+    blank: Draft
     curves: Curves
 
     def __post_init__(self) -> None:
-        capacity = chunk_capacity(self.plan.depth, len(self.draft.start))
+        capacity = chunk_capacity(self.plan.depth, len(self.blank.outputs))
+        self._chunks = [self.blank.trees]
         self._pacer = Pacer(CHUNK_SECONDS, capacity, steps=2, fewest=FEW_ROUNDS)
 
     @property
     def rounds(self) -> int:
         return len(self.curves.losses) - 1
 
-    def advance(self, most: int, resting: np.ndarray) -> None:
-        """Run one chunk, of at most so many rounds, in which the `resting` outputs stay as they are."""
+    def draft(self, rounds: int) -> Draft:
+        """What the first so many rounds have learnt."""
+        count = rounds * len(self.blank.outputs)
+        trees = Trees(*(np.concatenate(arrays)[:count] for arrays in zip(*self._chunks, strict=True)))
+        return self.blank._replace(trees=trees)
+
+    def advance(self, most: int) -> None:
+        """Run one chunk, of at most so many rounds."""
         cluster, signs = self.cluster, (self.state[1], self.fixed.recipe.stepping.first_order)
         if not self.plan.damps and needs_damping(*jax.tree.map(np.asarray, signs)).any():
             self.plan = dataclasses.replace(self.plan, damps=True)
         count, began = np.int64(min(most, self._pacer.steps)), time.perf_counter()
         scores, progress, records = compiled.run_rounds(
-            self.plan, cluster.mesh, self.fixed, *self.state, cluster.everywhere(resting), count
+            self.plan, cluster.mesh, self.fixed, *self.state, count
         )
         self.state = scores, progress
         self._pacer.wait(progress.round)
         done = int(progress.round) - self.rounds
-        trees, losses, held_slopes = jax.tree.map(lambda array: np.asarray(array)[:done].copy(), records)
-        self.draft.trees.append(Trees(*(array.reshape(-1, *array.shape[2:]) for array in trees)))
+        trees, losses = jax.tree.map(lambda array: np.asarray(array)[:done].copy(), records)
+        self._chunks.append(Trees(*(array.reshape(-1, *array.shape[2:]) for array in trees)))
         self.curves.losses.extend(losses)
-        self.curves.held_slopes.extend(held_slopes)
         self._pacer.note(done, max(cluster.exchange(time.perf_counter() - began)))

@@ -77,11 +77,12 @@ def grow(
     return store, tree, kernels.leaves(rows, bins, tree, plan.depth)
 
 
-def newton_leaves(tree: Growth, rules: Rules, coding: Coding) -> Leaves:
+def newton_leaves(tree: Growth, rules: Rules, coding: Coding, units: Array) -> Leaves:
+    """A weight of 1 is so many `units` of W."""
     G, H, W = formulas.decode(tree.sums[:, 0], tree.sums[:, 1], rules.weight_bits)
     unit = coding.h_scale / coding.g_scale
     value = jnp.where(W > 0, _values(tree, rules), 0)
-    G, H, W = G / coding.g_scale, H / coding.h_scale, W / coding.weight_scale
+    G, H, W = G / coding.g_scale, H / coding.h_scale, W / units
     return Leaves(G, H, value * unit, W, tree.lower * unit, tree.upper * unit)
 
 

@@ -54,7 +54,7 @@ class Coding(NamedTuple):
 
     g_scale: Array
     h_scale: Array
-    weight_scale: Array
+    weight_scale: Array  # at 0, every row has one unit of weight
     weight_bits: Array
     keep: Array
     floor: Array

@@ -16,7 +16,14 @@ RESOLVED_SHARE = 0.97
 NEGLIGIBLE_STEP = 1e-4
 # A tree is thrown away if leaves whose h was wrong promised more than this share of its gain.
 MISJUDGED_SHARE = 0.25
-LEAF_RETRIES, ALL_RETRIES = 8, 14
+# h is wrong if the real curvature along the step differs from it by this factor.
+_WRONG = 3
+# Each retry shortens a step twice as much as the last, so these many reach any length.
+RETRIES = 14
+# A step this many times the last typical one, or this small a part of it, is beyond any scale of the problem.
+_BEYOND_SCALE = 1e30
+# A slope that has all but vanished, yet has not turned this many times as far away, never will.
+_FURTHER = 16
 
 
 class Checked(NamedTuple):
@@ -54,18 +61,17 @@ def check_values(
 
         # The real curvature along the step, over the expansion's. Other outputs' steps blur that ratio.
         ratio = (slope + steepness) / (leaves.curvature * jnp.abs(state.value))
-        wrong = (ratio > 3) | (ratio < 1 / 3) if single else (ratio > 3) & (slope > 0)
+        wrong = (ratio > _WRONG) | (ratio < 1 / _WRONG) if single else (ratio > _WRONG) & (slope > 0)
         share = _share((broken | wrong) & (promised > 1e3 * noise), promised)
         misjudged = trusting & (state.tries == 0) & (share > MISJUDGED_SHARE)
 
         at_fault = by_leaf & (state.value != 0) & (broken | ((change > slack) & (single | (slope > 0))))
         accepted = ~at_fault.any() & ~broken.any() & (change[0].sum() <= 0) & ~misjudged.any()
-        done = accepted | (state.tries > ALL_RETRIES) | state.misjudged.any()
-        worth_it = (broken | (slope > 0)) & (promised > noise) & (state.tries < LEAF_RETRIES)
-        each = jnp.where(at_fault, jnp.where(worth_it, 0.25, 0.0) / (1 << (state.tries & ~1)), 1.0)
-        whole = jnp.where(promised.sum() > noise, 0.5 / (1 << state.tries), 0.0)
-        given_up = misjudged.any() | (state.tries >= ALL_RETRIES)
-        factor = jnp.where(given_up, 0, jnp.where(at_fault.any(), each, whole))
+        done = accepted | (state.tries > RETRIES) | state.misjudged.any()
+        left = jnp.abs(leaves.gradient * state.value)
+        worth_it = jnp.where(at_fault.any(), (broken | (slope > 0)) & (left > noise), left.sum() > noise)
+        factor = jnp.where(at_fault | ~at_fault.any(), worth_it * 0.5 / (1 << state.tries), 1.0)
+        factor = jnp.where(misjudged.any() | (state.tries >= RETRIES), 0, factor)
         value = jnp.where(done, state.value, jnp.where(factor > 0, state.value * factor, 0))
         return Checked(value, evaluation, state.misjudged | misjudged, state.tries + 1, done)
 
@@ -84,18 +90,23 @@ class _Bracket(NamedTuple):
     done: Array
 
 
-def search_values(
-    gradient_at: Callable[[Array], Array],
-    leaves: Leaves,
-    reach: Array,
-    rate: Array,
-    l2: float | Array,
-    wanted: Array,
-) -> tuple[Array, Array]:
+class Pace(NamedTuple):
+    """What a search needs to know besides the leaves."""
+
+    reach: Array  # the typical step that the last one found
+    rate: Array
+    l2: float | Array
+    curved: Array  # whether the loss has curvature anywhere, without which no slope can fade
+    wanted: Array
+
+
+def search_values(gradient_at: Callable[[Array], Array], leaves: Leaves, pace: Pace) -> tuple[Array, Array]:
     """Each leaf's best step on the real loss, from slopes alone, and the typical size of those steps.
 
-    All leaves are bracketed at once, starting near `reach`. `gradient_at(value)` gives each leaf's sum of g.
+    All leaves are bracketed at once. `gradient_at(value)` gives each leaf's sum of g. A leaf goes far only to a
+    minimum that is really there.
     """
+    reach, rate, l2, curved, wanted = pace
     direction, steepness = -jnp.sign(leaves.gradient), jnp.abs(leaves.gradient)
     # Stopping where this much slope remains shrinks a quadratic's step by rows / (rows + l2), as lambda does.
     remaining = steepness * jnp.maximum(l2 / jnp.maximum(leaves.rows + l2, 1e-300), 1e-9)
@@ -107,23 +118,25 @@ def search_values(
     def narrow(old: _Bracket) -> _Bracket:
         slope = direction * gradient_at(direction * old.trial) + remaining
         descends = slope < 0
-        low, high = jnp.where(descends, old.trial, old.low), jnp.where(descends, old.high, old.trial)
+        low = jnp.where(descends, jnp.maximum(old.trial, old.low), old.low)
+        high = jnp.where(descends, old.high, old.trial)
         # A long leap could pass the edge of the loss's domain, so leaps wait until short strides have failed.
         outwards = jnp.where(old.steps < 20, jnp.minimum(old.stride, 4), old.stride)
         trial = jnp.where(low == 0, high / old.stride, jnp.sqrt(low) * jnp.sqrt(high))
         trial = jnp.where(jnp.isinf(high), jnp.minimum(low * outwards, 1e300), trial)
-        tiny = (high < NEGLIGIBLE_STEP * _typical(low, leaves.rows, 0.0)) | (high < 1e-30 * reach)
-        resolved = idle | tiny | (high <= low * (1 + tolerance))
+        over = idle | (low > _BEYOND_SCALE * reach)
+        tiny = (high < NEGLIGIBLE_STEP * _typical(low, leaves.rows, 0.0)) | (high < reach / _BEYOND_SCALE)
+        resolved = over | tiny | (high <= low * (1 + tolerance))
         enough = _share(resolved, leaves.rows) >= jnp.maximum(RESOLVED_SHARE, rate - 1e-12)
         return _Bracket(
             low,
             high,
             jnp.where(descends, slope, old.low_slope),
             jnp.where(descends, old.high_slope, slope),
-            jnp.where(idle, 0, trial),
-            jnp.minimum(old.stride**2, 1e30),
+            jnp.where(over, 0, trial),
+            jnp.minimum(old.stride**2, _BEYOND_SCALE),
             old.steps + 1,
-            (enough & (idle | jnp.isfinite(high)).all()) | (old.steps >= MAX_SEARCH_STEPS),
+            (enough & (over | jnp.isfinite(high)).all()) | (old.steps >= MAX_SEARCH_STEPS),
         )
 
     zero, stride = jnp.zeros_like(steepness), jnp.float64(1.5)
@@ -133,25 +146,30 @@ def search_values(
 
     crossing = end.low + (end.high - end.low) * end.low_slope / (end.low_slope - end.high_slope)
     step = jnp.where(jnp.isfinite(crossing) & (end.high * rate <= end.low), crossing, end.low)
+    # Where the loss only levels off, as in a leaf with no positive, the step is Newton's: the slope falls by e.
+    endless = end.low > _BEYOND_SCALE * reach
+    step = jnp.where(endless, 0, step)
+    unsure = curved & (step > 0) & (end.high_slope <= remaining)
+    fades = lax.cond(
+        unsure.any(),
+        lambda: unsure & (direction * gradient_at(_FURTHER * direction * step) <= 0),
+        lambda: unsure,
+    )
+    step = jnp.where(fades, step / jnp.maximum(jnp.log(steepness / remaining), 1), step)
     typical = _typical(step, leaves.rows, reach)
+    # Where it falls without limit, nothing speaks for more than the last round's typical step.
+    step = jnp.where(endless, jnp.minimum(typical, reach), step)
     # Any positive multiple of the tree's bounds keeps it monotone.
     value = jnp.clip(direction * step, leaves.lower * typical / expected, leaves.upper * typical / expected)
     return jnp.where(leaves.rows > 0, value, 0), typical
 
 
-def search_weight(
-    gradient_at: Callable[[Array], Array],
-    leaves: Leaves,
-    reach: Array,
-    rate: Array,
-    l2: float | Array,
-    wanted: Array,
-) -> tuple[Array, Array]:
+def search_weight(gradient_at: Callable[[Array], Array], leaves: Leaves, pace: Pace) -> tuple[Array, Array]:
     """Like `search_values`, but for the note's single tree weight a_m. Leaves that interact need this."""
     shape = leaves.value / _typical(jnp.abs(leaves.value), leaves.rows, 1.0)
     one = jnp.ones(1)
     whole = Leaves(one * (leaves.gradient @ shape), one, one, one, -jnp.inf * one, jnp.inf * one)
-    a, reach = search_values(lambda a: one * (gradient_at(a * shape) @ shape), whole, reach, rate, 0, wanted)
+    a, reach = search_values(lambda a: one * (gradient_at(a * shape) @ shape), whole, pace._replace(l2=0))
     return a * shape, reach
 
 

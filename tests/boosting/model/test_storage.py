@@ -104,7 +104,7 @@ def test_saving_again_keeps_links_and_permissions(forests, path):
         (lambda content: content[:-1], "truncated"),
         (lambda content: content + b"\n", "checksum"),
         (lambda content: content.replace(b"\n", b"\r\n"), "checksum"),
-        (lambda content: content[:8] + b"\2" + content[9:], "version 2.*upgrade"),
+        (lambda content: content[:8] + b"\3" + content[9:], "version 3.*upgrade"),
         (lambda content: with_header(content, lambda text: b"[" * 100_000), "corrupt"),
         (lambda c: with_header(c, lambda text: text.replace(b'"rounds": ', b'"rounds": 99999999')), "sizes"),
     ],

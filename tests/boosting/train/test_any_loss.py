@@ -235,3 +235,42 @@ def test_a_changed_global_is_seen():
     assert by_group(loss, ALTERNATING)[0] == pytest.approx(5, abs=0.01)
     cost["under"] = 10.0
     assert by_group(loss, ALTERNATING)[0] == pytest.approx(100 / 11, abs=0.01)
+
+
+@pytest.mark.parametrize("loss", [tj.losses.poisson, tj.losses.tweedie(1.3)])
+def test_rows_far_down_an_exponential_get_there(loss):
+    means = np.array([0.5, 30, 1e7])
+    group = np.arange(600) % 3
+    y = np.random.default_rng(0).poisson(means[group])
+    found = tj.boost(loss, group, y, rounds=100).predict_response([0, 1, 2])
+    np.testing.assert_allclose(found, [y[group == k].mean() for k in range(3)], rtol=0.1)
+
+
+def test_a_searched_leaf_with_no_positive_takes_about_newtons_step():
+    y = np.append(np.zeros(5000), np.arange(5000) % 10 == 0)
+    options = {"rounds": 1, "learning_rate": 1}
+    newton, searched = (
+        tj.boost(tj.losses.log_loss, np.arange(10_000) // 5000, y, order=order, **options) for order in (2, 1)
+    )
+    assert searched.predict([[0]]) == pytest.approx(newton.predict([[0]]), abs=0.1)
+    assert searched.predict_response([[1]]) == pytest.approx(0.1, abs=1e-3)
+
+
+def test_rows_whose_loss_falls_without_limit_take_no_huge_steps():
+    y = np.where(GROUP, 2.0, -1.0)  # no count is negative
+    np.testing.assert_allclose(by_group(poisson, y), [-5, np.log(2)], atol=10, rtol=0)
+    assert by_group(poisson, y)[1] == pytest.approx(np.log(2), abs=0.01)
+
+
+def test_a_coupled_loss_gets_a_start_unless_it_ignores_one():
+    y = 1e6 + ALTERNATING
+    assert tj.boost(
+        tj.losses.coupled(lambda y, F: jnp.sum((y - F) ** 2)), GROUP, y, rounds=0
+    ).start == pytest.approx(y.mean(), rel=1e-12)
+    assert tj.boost(tj.losses.cox, GROUP, {"time": y, "event": y > 0}, rounds=0).start == 0
+
+
+def test_a_first_guess_picks_the_basin_of_the_start():
+    y = np.where(np.arange(100) < 40, -50.0, 50.0)
+    starts = [tj.boost(cauchy, GROUP, y, rounds=0, start=guess).start[0] for guess in (None, -45)]
+    np.testing.assert_allclose(starts, [50, -50], atol=0.1)

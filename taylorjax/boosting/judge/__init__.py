@@ -1,0 +1,1 @@
+"""Held-out rows decide: how much each output learns, and its level."""
