@@ -110,7 +110,7 @@ def models(kind, y):
     """Each loss for this kind of target, with its options; and the simpler model inside it, if there is one."""
     losses = tj.losses
     if kind == "regression":
-        fixed_scale, normal = (losses.normal, {"shared": [1]}), (losses.normal, {})
+        fixed_scale, normal = (losses.normal, {"shared": (1,)}), (losses.normal, {})
         plain = losses.squared_error, losses.absolute_error, losses.huber(y.std() / 2), losses.quantile(0.9)
         yield from ((loss, {}, None) for loss in (*plain, losses.gamma))
         yield losses.normal, {}, fixed_scale
@@ -122,8 +122,9 @@ def models(kind, y):
         yield zero_inflated, {"outputs": 2}, (poisson, {})
     elif kind == "ordinal":
         outputs = int(y.max())
-        yield ordinal, {"outputs": outputs, "shared": range(1, outputs)}, None
-        yield ordinal, {"outputs": outputs}, (ordinal, {"outputs": outputs, "shared": range(1, outputs)})
+        common_gaps = {"outputs": outputs, "shared": tuple(range(1, outputs))}
+        yield ordinal, common_gaps, None
+        yield ordinal, {"outputs": outputs}, (ordinal, common_gaps)
     else:
         others = {"binary": [losses.log_loss, losses.focal()], "multiclass": [losses.softmax]}
         others |= {
@@ -140,38 +141,24 @@ def row_losses(loss, y, F):
     return np.asarray(jax.vmap(loss)(y.astype(int) if loss is ordinal else y, F))
 
 
+def fitted_losses(data, loss, **options):
+    X, y, X_test, y_test = data
+    return row_losses(loss, y_test, tj.boost(loss, X, y, **options).predict(X_test))
+
+
 def compare_losses(chosen):
-    print(
-        "\n| Table | Loss | Test loss | Standard errors below the constant | Below the simpler model | Seconds |"
-    )
+    print("\n| Table | Loss | Test loss | Standard errors below the constant | the simpler model | Seconds |")
     for name, kind, *data in chosen:
-        X, y, X_test, y_test = divide(*data, SIZES[-1])
-
-        @functools.cache
-        def tested(loss, trees=None, X=X, y=y, X_test=X_test, y_test=y_test, **options):
-            forest = tj.boost(loss, X, y, **options, max_rounds=trees)
-            return row_losses(loss, y_test, forest.predict(X_test))
-
-        for loss, options, inside in models(kind, y):
-            options, began = (
-                {k: tuple(v) if k == "shared" else v for k, v in options.items()},
-                time.perf_counter(),
-            )
+        data = divide(*data, SIZES[-1])
+        tested = functools.cache(functools.partial(fitted_losses, data))
+        for loss, options, inside in models(kind, data[1]):
+            began = time.perf_counter()
             ours, seconds = tested(loss, **options), time.perf_counter() - began
-            rivals = [tested(loss, trees=0, **options)]
-            if inside:
-                rivals.append(
-                    tested(inside[0], **{k: tuple(v) if k == "shared" else v for k, v in inside[1].items()})
-                )
-            gaps = [
-                f"{np.nan_to_num(np.mean(rival - ours) / stats.sem(rival - ours)):.1f}" for rival in rivals
-            ]
-            title = getattr(loss, "__name__", None) or repr(loss)[5:].split(",")[0] + ""
-            title += " shared" * ("shared" in options)
-            print(
-                f"| {name} | {title} | {ours.mean():.5g} | {' | '.join([*gaps, ''][:2])} | {seconds:.1f} |",
-                flush=True,
-            )
+            rivals = [tested(loss, max_rounds=0, **options), *([tested(inside[0], **inside[1])] if inside else [])]
+            gaps = [f"{np.nan_to_num(np.mean(r - ours) / stats.sem(r - ours)):.1f}" for r in rivals]
+            title = getattr(loss, "__name__", repr(loss)) + " shared" * ("shared" in options)
+            cells = name, title, f"{ours.mean():.5g}", *[*gaps, ""][:2], f"{seconds:.1f}"
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def compare_intervals(chosen):
@@ -203,15 +190,14 @@ def compare_intervals(chosen):
 
 
 def compare_plain(chosen):
-    """With the same warm-up, this part also runs on earlier releases."""
     print("\n| Table | Test loss | Seconds, warm | Predicted over actual total |")
     for name, kind, *data in chosen:
         if kind in ("regression", "count", "binary", "multiclass"):
             X, y, X_test, y_test = divide(*data, 20_000)
             fit = functools.partial(tabular.taylorjax, kind, X, y, np.ones(len(y)), X_test)
             fit(learning_rate=1.0)
-            responses, began = [], time.perf_counter()
-            responses.extend(fit(seed=seed) for seed in range(3))
+            began = time.perf_counter()
+            responses = [fit(seed=seed) for seed in range(3)]
             seconds = (time.perf_counter() - began) / len(responses)
             loss = np.mean([tabular.test_loss(kind, y_test, 1, response) for response in responses])
             balance = "" if kind == "multiclass" else f"{np.mean(responses) / y_test.mean():.3f}"

@@ -62,10 +62,12 @@ def test_a_forest_of_a_lambda_predicts_the_same_bits_in_a_bare_float32_process(t
     assert "'sklearn' extra" in printed
 
 
-def test_format_version_1_still_opens():
-    # These two files stand for every model that users have saved. Never write them again.
-    record = json.loads((SAVED / "version1.json").read_text())
-    forest = tj.load(SAVED / "version1.tjx")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_version_still_opens(version):
+    # These files stand for every model that users have saved. Never write them again.
+    record = json.loads((SAVED / f"version{version}.json").read_text())
+    forest = tj.load(SAVED / f"version{version}.tjx")
+    np.testing.assert_equal(forest.witnesses, record.get("witnesses"))
     X = record["X"] | {"day": np.array(record["X"]["day"], "datetime64[D]")}
     assert forest.predict(X).tolist() == record["scores"]
     np.testing.assert_allclose(forest.predict_response(X), record["responses"], rtol=1e-12)
