@@ -154,7 +154,10 @@ def compare_losses(chosen):
         for loss, options, inside in models(kind, data[1]):
             began = time.perf_counter()
             ours, seconds = tested(loss, **options), time.perf_counter() - began
-            rivals = [tested(loss, max_rounds=0, **options), *([tested(inside[0], **inside[1])] if inside else [])]
+            rivals = [
+                tested(loss, max_rounds=0, **options),
+                *([tested(inside[0], **inside[1])] if inside else []),
+            ]
             gaps = [f"{np.nan_to_num(np.mean(r - ours) / stats.sem(r - ours)):.1f}" for r in rivals]
             title = getattr(loss, "__name__", repr(loss)) + " shared" * ("shared" in options)
             cells = name, title, f"{ours.mean():.5g}", *[*gaps, ""][:2], f"{seconds:.1f}"

@@ -37,7 +37,7 @@ def test_the_options_and_the_model_are_boosts(forests, table):
     options["random_state"] = options.pop("seed")
     own = BoostingRegressor().get_params()
     assert own | {"loss": options["loss"]} == {
-        k: v for k, v in options.items() if k not in ("X", "y", "weights")
+        k: v for k, v in options.items() if k not in ("X", "y", "weights", "groups")
     }
     X, y = table
     model = pickle.loads(pickle.dumps(BoostingClassifier(**SMALL).fit(X, y > 1)))

@@ -63,7 +63,9 @@ def read_coupling(surface: Surface, start: np.ndarray, shared: np.ndarray) -> Co
     competing = not separable and bool((np.abs(hessian.sum(1)) <= _CANCELS * np.abs(np.diag(hessian))).all())
     order = np.argsort(np.round(feeds.sum(0) - feeds.sum(1), 6), kind="stable")
     mixing, own = np.eye(len(start)), order[~shared[order]]
-    mixing[np.ix_(own, own)] = _decorrelating(hessian[np.ix_(own, own)])
+    # A cross term that follows the residuals will be another once they have shrunk, so it sets no direction.
+    lasting = np.where(feeds + feeds.T > 0, 0, hessian)
+    mixing[np.ix_(own, own)] = _decorrelating(lasting[np.ix_(own, own)])
     return Coupling(order, mixing, separable, competing, bool(feeds.any()) and not competing)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,23 +27,25 @@ class RowObjective:
     loss: Frozen
     y: Any
     mixing: Array | None = None
-    only: Array | None = None
+    only: Array | int | None = None
 
     def losses(self, F: Array) -> Array:
         return jax.vmap(self._row_loss, (0, 1))(self.y, F)
 
     def evaluate(self, F: Array) -> tuple[Array, Array, Array]:
         """Each row's loss, its gradient, and the diagonal of its Hessian."""
-        return jax.vmap(self._of_row, (0, 1), (0, 1, 1))(self.y, F)
+        return self._knowing_only(lambda known: jax.vmap(known._of_row, (0, 1), (0, 1, 1))(self.y, F))
 
     def slope(self, F: Array, output: int | Array, own: Array) -> Array:
         """Each row's g for one output, when that output's scores are `own`. It is NaN outside the loss's domain."""
 
-        def of_row(y: Any, F: Array, own: Array) -> Array:
-            loss, g = value_and_grad(self.loss, lambda own: self._row_loss(y, _with(F, output, own)), own)
+        def of_row(known: RowObjective, y: Any, F: Array, own: Array) -> Array:
+            loss, g = value_and_grad(self.loss, lambda own: known._row_loss(y, _with(F, output, own)), own)
             return jnp.where(jnp.isfinite(loss), g, jnp.nan)
 
-        return jax.vmap(of_row, (0, 1, 0))(self.y, F, own)
+        return self._knowing_only(
+            lambda known: jax.vmap(functools.partial(of_row, known), (0, 1, 0))(self.y, F, own)
+        )
 
     def hessian_column(self, F: Array, output: Array) -> tuple[Array, Array]:
         """Each row's g for one output, and how its whole gradient changes when that output rises."""
@@ -52,6 +55,13 @@ class RowObjective:
             return g[output], times_hessian(_unit(F, output))
 
         return jax.vmap(of_row, (0, 1), (0, 1))(self.y, F)
+
+    def _knowing_only(self, work: Callable[["RowObjective"], Any]) -> Any:
+        """A branch for each value of `only`, from which XLA drops the other outputs' derivatives."""
+        if self.only is None or (outputs := self.y[1].shape[1]) > FEW_OUTPUTS:
+            return work(self)
+        known = [dataclasses.replace(self, only=output) for output in range(outputs)]
+        return lax.switch(self.only, [functools.partial(work, each) for each in known])
 
     def _row_loss(self, y: Any, F: Array) -> Array:
         if self.only is not None:
@@ -103,11 +113,9 @@ def _unit(F: Array, output: int | Array) -> Array:
 
 def _with(F: Array, output: int | Array, own: Array) -> Array:
     """F with one output's scores replaced."""
-    return (
-        jnp.where((jnp.arange(len(F)) == output).reshape(-1, *[1] * own.ndim), own, F)
-        if len(F) > 1
-        else own[None]
-    )
+    if isinstance(output, int):
+        return jnp.stack([*F[:output], own, *F[output + 1 :]])
+    return jnp.where((jnp.arange(len(F)) == output).reshape(-1, *[1] * own.ndim), own, F)
 
 
 def _apply(loss: Frozen, y: Any, F: Array) -> Array:
