@@ -1,10 +1,11 @@
 """`boost`: read and check the arguments, and hand them to the fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from taylorjax.boosting.data import kinship
 from taylorjax.boosting.data.cluster import Cluster, choose_cluster
@@ -38,12 +39,12 @@ def boost(
     monotone: Any = None,
     validation: Any = None,
     order: int = 2,
-    start: Any = None,
+    start: Forest | ArrayLike | None = None,
     seed: int = 0,
-    devices: Any = None,
+    devices: int | Sequence[jax.Device] | None = None,
     groups: Any = None,
     max_rounds: int | None = None,
-    shared: Any = None,
+    shared: int | Collection[int] | None = None,
 ) -> Forest:
     """Fit a sum of trees F(x) that minimises the sum of `loss(y_i, F(x_i))`, by Newton boosting.
 
@@ -147,7 +148,7 @@ def _read_data(
     return given, share, masks
 
 
-def _read_guess(start: Any, outputs: int) -> np.ndarray | None:
+def _read_guess(start: object, outputs: int) -> np.ndarray | None:
     if start is None:
         return None
     guess = np.asarray(start)
@@ -185,7 +186,9 @@ def _check_monotone(start: Forest, signs: np.ndarray, rows: np.ndarray) -> None:
             raise ValueError(f"the start forest is not monotone in {start.feature_names[feature]!r}")
 
 
-def _refuse_for_coupled(options: Options, weights: list[np.ndarray], shared: Any, cluster: Cluster) -> None:
+def _refuse_for_coupled(
+    options: Options, weights: list[np.ndarray], shared: object, cluster: Cluster
+) -> None:
     for name, used in [
         ("weights", any((weight != 1).any() for weight in weights)),
         ("subsample", options.subsample not in (None, 1)),

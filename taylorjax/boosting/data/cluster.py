@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -96,7 +96,7 @@ def local_rows(array: Array) -> np.ndarray:
     return np.concatenate([shard.data for shard in shards], axis=-1)
 
 
-def choose_cluster(devices: Any) -> Cluster:
+def choose_cluster(devices: int | Sequence[jax.Device] | None) -> Cluster:
     if devices is None and jax.process_count() == 1:
         default = jax.config.jax_default_device  # type: ignore[attr-defined]
         return Cluster((default if isinstance(default, jax.Device) else jax.devices(default)[0],))

@@ -1,9 +1,9 @@
 """Which rows are held out."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from taylorjax.boosting.data.dataset import Dataset, Part
 from taylorjax.boosting.tree.formulas import scramble
@@ -50,7 +50,9 @@ def is_index_list(validation: object) -> bool:
     )
 
 
-def read_index_list(pairs: Any, rows: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def read_index_list(
+    pairs: Iterable[tuple[ArrayLike, ArrayLike]], rows: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each pair, which rows are trained on and which held out."""
     masks = []
     for number, (train, held) in enumerate(pairs):
@@ -71,7 +73,7 @@ def given_splits(data: Dataset, masks: list[tuple[np.ndarray, np.ndarray]]) -> l
     return splits
 
 
-def _mask(side: Any, rows: int, number: int) -> np.ndarray:
+def _mask(side: ArrayLike, rows: int, number: int) -> np.ndarray:
     side = np.asarray(side)
     if side.dtype == bool and side.shape == (rows,):
         return side

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array, lax
 from taylorjax.program.derivatives import linearize, off_zero, value_and_grad
 from taylorjax.program.freezing import Frozen
 
+T = TypeVar("T")
 # With more outputs, Hessians are taken a column at a time, so that memory grows with outputs, not its square.
 FEW_OUTPUTS = 8
 
@@ -56,7 +57,7 @@ class RowObjective:
 
         return jax.vmap(of_row, (0, 1), (0, 1))(self.y, F)
 
-    def _knowing_only(self, work: Callable[["RowObjective"], Any]) -> Any:
+    def _knowing_only(self, work: Callable[["RowObjective"], T]) -> T:
         """A branch for each value of `only`, from which XLA drops the other outputs' derivatives."""
         if self.only is None or (outputs := self.y[1].shape[1]) > FEW_OUTPUTS:
             return work(self)
