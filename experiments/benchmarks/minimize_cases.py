@@ -76,10 +76,11 @@ def _scipy(loss, start, args, method, **options):
 
 
 def _lanes(loss, *batch):
-    return {
-        name: functools.partial(jax.jit(jax.vmap(functools.partial(solve, loss))), *jax.device_put(batch))
-        for name, solve in JAX_SOLVERS.items()
-    }
+    """The peers are fastest under `jit`. Outside it, our lanes share the cores."""
+    batch = jax.device_put(batch)
+    lanes = {name: jax.vmap(functools.partial(solve, loss)) for name, solve in JAX_SOLVERS.items()}
+    calls = {name: jax.jit(each) for name, each in lanes.items()} | {"taylorjax, no jit": lanes["taylorjax"]}
+    return {name: functools.partial(each, *batch) for name, each in calls.items()}
 
 
 def small_fits(lanes=2000):

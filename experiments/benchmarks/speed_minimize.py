@@ -80,7 +80,7 @@ def main(argv=None):
     jax.jit(jax.numpy.sin)(1.0)
     tj.Newton(), tj.minimize
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, optimistix {optimistix.__version__}")
-    print(f"{'':32}{'first':>10}{'warm':>13}{'best answer':>13}")
+    print(f"{'':32}{'first':>10}{'warm':>13}{'ratio':>8}{'best answer':>13}")
     for case in options.cases:
         if case == "nist_fits" and options.nist is None:
             print("nist_fits: skipped, since it needs --nist")
@@ -88,11 +88,11 @@ def main(argv=None):
         calls = makers.get(case, getattr(cases, case, None))()
         calls = {name: call for name, call in calls.items() if not any(word in name for word in options.skip)}
         rows = measure(calls, options.repeats)
-        peers = [warm for name, (_, warm, _) in rows.items() if name != "taylorjax"]
-        ratio = min(peers, default=np.nan) / rows["taylorjax"][1]
-        print(f"{case}: {ratio:.1f}x the fastest peer")
+        peers = [warm for name, (_, warm, _) in rows.items() if not name.startswith("taylorjax")]
+        print(case)
         for name, (first, warm, share) in rows.items():
-            print(f"  {name:30}{first:8.2f} s{1e3 * warm:10.2f} ms{share:13.1%}", flush=True)
+            ratio = min(peers, default=np.nan) / warm
+            print(f"  {name:30}{first:8.2f} s{1e3 * warm:10.2f} ms{ratio:7.1f}x{share:13.1%}", flush=True)
 
 
 if __name__ == "__main__":

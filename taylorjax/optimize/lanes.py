@@ -14,7 +14,7 @@ from taylorjax.optimize.batch import Batch, chunk_starts, joined
 from taylorjax.optimize.driver import State, Task, advance, begin
 from taylorjax.optimize.judging import Outcome, conclude, finish, open_alone, solve
 from taylorjax.optimize.methods.protocol import GOING
-from taylorjax.program.contents import widest
+from taylorjax.program.contents import may_deadlock, widest
 from taylorjax.program.tracing import is_transformed
 
 # The most entries in any one array of a chunk: a CPU's should stay near its cache, an accelerator's fill it.
@@ -43,21 +43,23 @@ def solve_in_chunks(task: Task, rows: int) -> Outcome:
 def eager_solver(rows: int) -> Callable[[Task], Outcome]:
     """The same outside `jit`, where lanes can go to threads, and what no lane needs is never compiled."""
     whole = jax.jit(lambda task: solve_in_chunks(task, rows))
-    programs: dict[Hashable, Callable] = {}
+    programs: dict[Hashable, tuple[Callable, int]] = {}  # with how many may run at once
 
     def on_threads(stage: Callable, lanes: Batch, *earlier: Sequence) -> list:
         size = -(-lanes.count // min(core_count(), lanes.count))
         starts, key = chunk_starts(lanes.count, size), (stage, lanes.batched, lanes.count)
         if key not in programs:  # here, since JAX's settings belong to a thread
             share = jax.jit(lambda lanes, start, *led: stage(lanes.part(start, size), *led, rows))
-            programs[key] = share.lower(lanes, starts[0], *(column[0] for column in earlier)).compile()
+            traced = share.trace(lanes, starts[0], *(column[0] for column in earlier))
+            programs[key] = traced.lower().compile(), 1 if may_deadlock(traced) else len(starts)
+        program, threads = programs[key]
         double = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
         def call(*inputs: object) -> Any:
             with jax.enable_x64(double):
-                return jax.device_get(programs[key](lanes, *inputs))
+                return jax.device_get(program(lanes, *inputs))
 
-        with ThreadPoolExecutor(len(starts)) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(call, starts, *earlier))
 
     def run(lanes: Batch) -> Outcome:
@@ -124,6 +126,8 @@ def lanes_at_once(entries: int, on_cpu: bool) -> int:
 def _chunk(lanes: Batch, rows: int) -> int:
     if jax.default_backend() != "cpu":
         return lanes.count
+    if may_deadlock(lanes.task.problem.function):
+        return 1
     dense = getattr(lanes.task.method, "dense", False)
     entries = widest(lanes.task.problem.function) * (lanes.task.theta0.shape[-1] if dense else 1)
     # First-order lanes on shared data gain more from batching, which makes matrix products of them.

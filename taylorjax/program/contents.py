@@ -13,11 +13,23 @@ _REARRANGING = {
     "transpose", "reshape", "squeeze", "slice", "convert_element_type", "stop_gradient", "device_put",
     "optimization_barrier",
 }  # fmt: skip
+_LAPACK = {name.removesuffix("_p") for name in dir(jax.lax.linalg) if name.endswith("_p")}
 
 
 def uses(function: Frozen, *primitives: str) -> bool:
     """Whether a JAX primitive with one of these names occurs anywhere in the function."""
     return any(eqn.primitive.name in primitives for eqn in equations(function.program.jaxpr))
+
+
+def may_deadlock(function: Frozen | jax.stages.Traced) -> bool:
+    """Whether batches of it can hang, in several programs at once or in independent parts of one.
+
+    Before jax 0.11.2, a batch of LAPACK calls holds one of XLA's threads while it waits for the others.
+    """
+    if jax.__version_info__ >= (0, 11, 2) or jax.default_backend() != "cpu":
+        return False
+    jaxpr = function.program.jaxpr if isinstance(function, Frozen) else function.jaxpr.jaxpr
+    return any(eqn.primitive.name in _LAPACK for eqn in equations(jaxpr))
 
 
 def widest(function: Frozen) -> int:

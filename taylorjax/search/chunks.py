@@ -12,7 +12,7 @@ import numpy as np
 
 from taylorjax.inputs.devices import core_count
 from taylorjax.optimize.lanes import lanes_at_once
-from taylorjax.program.contents import uses, widest
+from taylorjax.program.contents import may_deadlock, uses, widest
 from taylorjax.program.freezing import Frozen, Program
 from taylorjax.progress import progress_bar
 
@@ -34,7 +34,7 @@ def in_chunks(
     `inputs_of(indices)` gives the function's one argument for those lanes, with a leading axis.
     """
     on_cpu = (devices[0].platform if devices[0] else jax.default_backend()) == "cpu"
-    threads = max(core_count() if on_cpu else 1, len(devices))
+    threads = 1 if may_deadlock(function) else max(core_count() if on_cpu else 1, len(devices))
     wanted = -(-lanes // threads)
     if on_cpu and uses(function, "while", "scan"):
         wanted = min(-(-wanted // LOOPING_CHUNKS), LOOPING_LANES)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from taylorjax.program.contents import may_deadlock
 from taylorjax.program.derivatives import linearize, off_zero, value_and_grad
 from taylorjax.program.freezing import Frozen
 
@@ -31,11 +32,13 @@ class RowObjective:
     only: Array | int | None = None
 
     def losses(self, F: Array) -> Array:
-        return jax.vmap(self._row_loss, (0, 1))(self.y, F)
+        return over_rows(self.loss, self._row_loss, (0, 1))(self.y, F)
 
     def evaluate(self, F: Array) -> tuple[Array, Array, Array]:
         """Each row's loss, its gradient, and the diagonal of its Hessian."""
-        return self._knowing_only(lambda known: jax.vmap(known._of_row, (0, 1), (0, 1, 1))(self.y, F))
+        return self._knowing_only(
+            lambda known: over_rows(self.loss, known._of_row, (0, 1), (0, 1, 1))(self.y, F)
+        )
 
     def slope(self, F: Array, output: int | Array, own: Array) -> Array:
         """Each row's g for one output, when that output's scores are `own`. It is NaN outside the loss's domain."""
@@ -45,7 +48,7 @@ class RowObjective:
             return jnp.where(jnp.isfinite(loss), g, jnp.nan)
 
         return self._knowing_only(
-            lambda known: jax.vmap(functools.partial(of_row, known), (0, 1, 0))(self.y, F, own)
+            lambda known: over_rows(self.loss, functools.partial(of_row, known), (0, 1, 0))(self.y, F, own)
         )
 
     def hessian_column(self, F: Array, output: Array) -> tuple[Array, Array]:
@@ -55,7 +58,7 @@ class RowObjective:
             _, g, times_hessian = linearize(self.loss, functools.partial(self._row_loss, y), F)
             return g[output], times_hessian(_unit(F, output))
 
-        return jax.vmap(of_row, (0, 1), (0, 1))(self.y, F)
+        return over_rows(self.loss, of_row, (0, 1), (0, 1))(self.y, F)
 
     def _knowing_only(self, work: Callable[["RowObjective"], T]) -> T:
         """A branch for each value of `only`, from which XLA drops the other outputs' derivatives."""
@@ -106,6 +109,12 @@ class CoupledObjective:
 
 
 Objective = RowObjective | CoupledObjective
+
+
+def over_rows(loss: Frozen, of_row: Callable, inputs: tuple | int = 0, results: tuple | int = 0) -> Callable:
+    """`jax.vmap` of a function that calls the loss."""
+    one_by_one = jax.custom_batching.sequential_vmap
+    return jax.vmap(one_by_one(of_row) if may_deadlock(loss) else of_row, inputs, results)
 
 
 def _unit(F: Array, output: int | Array) -> Array:
