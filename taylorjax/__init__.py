@@ -12,6 +12,9 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 from taylorjax import losses as losses
 
+# It adds to the key of all JAX's caches. Loaded during a user's first `jit`, it would make that compile twice.
+from taylorjax.program import freshness as _freshness  # noqa: F401
+
 # Names load on first use, so that a script pays only for the half that it calls.
 _EXPORTS = {
     "boosting.boost": ["boost"],

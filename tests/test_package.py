@@ -27,6 +27,20 @@ def test_minimising_needs_neither_numba_nor_any_extra(run_script):
     assert printed.split() == ["3.0"]
 
 
+def test_a_jit_that_is_the_first_to_use_the_package_traces_once(run_script):
+    printed = run_script(
+        """
+        import jax, taylorjax as tj
+        @jax.jit
+        def slope(x):
+            print("traced")
+            return tj.expand(lambda t: t**3, x, 2).derivatives[1]
+        print(slope(1.0), slope(2.0))
+        """
+    )
+    assert printed.split() == ["traced", "3.0", "12.0"]
+
+
 # From the bottom up. A module belongs to the longest name here that it starts with.
 LAYERS = """
     extras progress program inputs losses
