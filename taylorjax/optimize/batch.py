@@ -36,18 +36,17 @@ class Batch:
         axes = jax.tree.map(lambda _: 0 if next(flags) else None, task)
         return jax.vmap(function, in_axes=(axes, *[0] * len(others)))(task, *others)
 
-    def in_chunks(self, function: Callable[[Task], T], most: int) -> T:
-        if most == 1 and self.count:
-            return lax.map(
-                lambda lane: function(self.take(lambda leaf: leaf[lane])),
-                jnp.arange(self.count, dtype=jnp.uint32),
-            )
+    def one_by_one(self, function: Callable[[Task], T]) -> T:
+        lanes = jnp.arange(self.count, dtype=jnp.uint32)
+        return lax.map(lambda lane: function(self.take(lambda leaf: leaf[lane])), lanes)
+
+    def in_chunks(self, function: Callable[["Batch"], T], most: int) -> T:
         if self.count <= most:
-            return self.together(function, self.task)
+            return function(self)
         size = -(-self.count // -(-self.count // most))  # so many chunks, as even as can be
 
         def run_from(start: Array) -> T:
-            return self.together(function, self.part(start, size).task)
+            return function(self.part(start, size))
 
         return jax.tree.map(
             lambda parts: joined(jnp, parts, self.count), lax.map(run_from, chunk_starts(self.count, size))

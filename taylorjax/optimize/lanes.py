@@ -19,8 +19,8 @@ from taylorjax.program.tracing import is_transformed
 
 # The most entries in any one array of a chunk: a CPU's should stay near its cache, an accelerator's fill it.
 CPU_ENTRIES, ACCELERATOR_ENTRIES = 2**17, 2**25
-# A chunk lasts as long as its slowest lane. Lanes that the opening left differ most, so they go in smaller ones.
-_MAX_CHUNK, _FEW = 256, 16
+# A chunk lasts as long as its slowest lane.
+_MAX_CHUNK = 256
 # A batched loop copies all that it carries at every step, so long traces are made one by one.
 _MAX_BATCHED_ROWS = 256
 # From jax 0.12 a loop over small arrays compiles to one native function, and lanes are fastest one by one.
@@ -96,17 +96,27 @@ def _lead(lanes: Batch, rows: int) -> State | Outcome:
             ),
             lanes.together(lambda task: begin(task, rows), lanes.task),
         )
-    if lanes.task.opening is None or not lanes.count:
-        return lanes.in_chunks(lambda task: solve(task, rows), _chunk(lanes, rows))
-    return lanes.in_chunks(lambda task: open_alone(task, rows), _chunk(lanes, rows))
+    if not lanes.count:
+        return lanes.together(lambda task: solve(task, rows), lanes.task)
+    size, opens = _chunk(lanes, rows), lanes.task.opening is not None
+    if size == 1:
+        return lanes.one_by_one(lambda task: (open_alone if opens else solve)(task, rows))
+
+    def lead(chunk: Batch) -> State | Outcome:
+        if opens:
+            return chunk.together(lambda task: open_alone(task, rows), chunk.task)
+        # A method's memory may be large, so these lanes end before the next chunk begins.
+        return _end(chunk, chunk.together(lambda task: advance(task, begin(task, rows)), chunk.task), rows)
+
+    return lanes.in_chunks(lead, size)
 
 
 def _end(lanes: Batch, led: State | Outcome, rows: int) -> Outcome:
     if isinstance(led, Outcome):
         return led
     if not _has_stragglers(lanes):
-        few = min(_chunk(lanes, rows), _FEW) if jax.default_backend() == "cpu" else lanes.count
-        return lanes.unfinished_apart(conclude, led, few)
+        # A batch would pay, in each of the certificate's nested searches, for the lane that takes longest in it.
+        return lanes.unfinished_apart(conclude, led, 1 if jax.default_backend() == "cpu" else lanes.count)
 
     def end(task: Task, state: State) -> Outcome:
         return conclude(task, state if task.opening is None else advance(task, state))

@@ -22,14 +22,16 @@ def uses(function: Frozen, *primitives: str) -> bool:
 
 
 def may_deadlock(function: Frozen | jax.stages.Traced) -> bool:
-    """Whether batches of it can hang, in several programs at once or in independent parts of one.
+    """Whether a traced program, or a frozen function once it is batched, makes batches of LAPACK calls that can hang.
 
-    Before jax 0.11.2, a batch of LAPACK calls holds one of XLA's threads while it waits for the others.
+    Before jax 0.11.2, such a batch holds one of XLA's CPU threads while it waits for the others. Several programs at
+    once can hold them all, and so can the independent parts of one.
     """
     if jax.__version_info__ >= (0, 11, 2) or jax.default_backend() != "cpu":
         return False
-    jaxpr = function.program.jaxpr if isinstance(function, Frozen) else function.jaxpr.jaxpr
-    return any(eqn.primitive.name in _LAPACK for eqn in equations(jaxpr))
+    jaxpr, rank = (function.program.jaxpr, 0) if isinstance(function, Frozen) else (function.jaxpr.jaxpr, 3)
+    calls = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in _LAPACK)
+    return any(len(shape(operand)) >= rank for eqn in calls for operand in eqn.invars)
 
 
 def widest(function: Frozen) -> int:

@@ -34,7 +34,7 @@ def in_chunks(
     `inputs_of(indices)` gives the function's one argument for those lanes, with a leading axis.
     """
     on_cpu = (devices[0].platform if devices[0] else jax.default_backend()) == "cpu"
-    threads = 1 if may_deadlock(function) else max(core_count() if on_cpu else 1, len(devices))
+    threads = max(core_count() if on_cpu else 1, len(devices))
     wanted = -(-lanes // threads)
     if on_cpu and uses(function, "while", "scan"):
         wanted = min(-(-wanted // LOOPING_CHUNKS), LOOPING_LANES)
@@ -46,16 +46,18 @@ def in_chunks(
         # The last chunk repeats its last lane, so that there is one shape to compile.
         return inputs_of(np.arange(first, first + size).clip(max=lanes - 1))
 
-    def compiled_for(device: jax.Device | None) -> Callable:
-        placed = jax.device_put(function, device)
-        return functools.partial(_batched(function.program).lower(placed, inputs(0)).compile(), placed)
+    placed = [jax.device_put(function, device) for device in devices]
+    traced = [_batched(function.program).trace(each, inputs(0)) for each in placed]
+    threads = 1 if may_deadlock(traced[0]) else threads
 
     def finish(first: int, program: Callable) -> tuple[slice, Any]:
         with jax.enable_x64(double):  # the setting belongs to a thread
             results = jax.tree.map(lambda leaf: np.asarray(leaf)[: lanes - first], program(inputs(first)))
         return slice(first, min(first + size, lanes)), results
 
-    programs = itertools.cycle(map(compiled_for, devices))
+    programs = itertools.cycle(
+        functools.partial(each.lower().compile(), given) for each, given in zip(traced, placed, strict=True)
+    )
     # Waiting happens in threads, so Ctrl-C gets through however long a chunk runs.
     pool, pending = ThreadPoolExecutor(threads), collections.deque[Future[tuple[slice, Any]]]()
     firsts = iter(range(0, lanes, size))
