@@ -1,4 +1,4 @@
-"""The accelerator's way of running many lanes, which works on any device."""
+"""The ways of running many lanes. The accelerator's works on any device."""
 
 import jax
 import jax.numpy as jnp
@@ -27,3 +27,21 @@ def test_finishing_stragglers_apart_changes_no_lane(method, monkeypatch):
     assert (
         np.abs(steps - expected[1]).sum() <= 2
     )  # batched arithmetic rounds differently, which may cost a step
+
+
+@pytest.mark.parametrize(("backend", "rows"), [("cpu", 3000), ("gpu", 3001)])  # JAX batches each size anew
+def test_lanes_that_step_in_chunks_end_as_they_do_alone(backend, rows, monkeypatch):
+    y = np.random.default_rng(0).normal(1, 1, rows)
+
+    def run(nu):
+        return tj.minimize(
+            lambda m: jnp.mean((y - m) ** 2) / 2, 0.0, method=tj.GradientDescent(nu), max_steps=200
+        )
+
+    alone = [run(nu) for nu in (0.01, 0.7, 2.0, 50.0)]
+    assert len({each.message for each in alone}) == 4
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    together = jax.vmap(run)(np.tile([0.01, 0.7, 2.0, 50.0], 25))
+    np.testing.assert_array_equal(together.status, [each.status for each in alone] * 25)
+    np.testing.assert_allclose(together.theta[::4], y.mean() * (1 - 0.99**200))
+    np.testing.assert_allclose(together.theta[1::4], y.mean(), rtol=1e-7)

@@ -47,6 +47,15 @@ def test_a_constant_deviation_leaves_the_fit_of_the_mean_as_it_is_alone():
     assert np.ptp(sigma) == 0
 
 
+def test_a_skewed_target_does_not_mix_the_scale_into_the_location():
+    def student(y, F):
+        return -jax.scipy.stats.t.logpdf(y, jnp.exp(F[2]), F[0], jnp.exp(F[1]))
+
+    X = np.random.default_rng(0).normal(size=(1000, 3))
+    forest = tj.boost(student, X, np.exp(X[:, 0] + 0.1 * X[:, 1]), outputs=3, max_rounds=0)
+    np.testing.assert_array_equal(forest.mixing, np.eye(3))
+
+
 def test_the_order_of_the_outputs_does_not_matter():
     X, y, *_ = draw(500, 4, 0.6)
     swapped = tj.boost(lambda y, F: NORMAL(y, F[::-1]), X, y, outputs=2, learning_rate=0.2).predict(X)
