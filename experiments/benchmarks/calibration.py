@@ -193,7 +193,8 @@ def compare_intervals(chosen):
 
 
 def compare_plain(chosen):
-    print("\n| Table | Test loss | Seconds, warm | Predicted over actual total |")
+    print("\n| Table | Test loss | Seconds, warm | Predicted over actual total | Over CatBoost's loss |")
+    ratios = []
     for name, kind, *data in chosen:
         if kind in ("regression", "count", "binary", "multiclass"):
             X, y, X_test, y_test = divide(*data, 20_000)
@@ -204,7 +205,11 @@ def compare_plain(chosen):
             seconds = (time.perf_counter() - began) / len(responses)
             loss = np.mean([tabular.test_loss(kind, y_test, 1, response) for response in responses])
             balance = "" if kind == "multiclass" else f"{np.mean(responses) / y_test.mean():.3f}"
-            print(f"| {name} | {loss:.5g} | {seconds:.2f} | {balance} |", flush=True)
+            peer = tabular.catboost(kind, X, y, np.ones(len(y)), X_test)
+            ratios.append(loss / tabular.test_loss(kind, y_test, 1, peer))
+            print(f"| {name} | {loss:.5g} | {seconds:.2f} | {balance} | {ratios[-1]:.3f} |", flush=True)
+    if ratios:
+        print(f"Our loss over CatBoost's, as a geometric mean: {stats.gmean(ratios):.3f}")
 
 
 def main():
