@@ -47,13 +47,14 @@ def ranked_columns(feature: int, data: Dataset, g: np.ndarray) -> list[tuple[Bin
     def by_category(values: np.ndarray | float) -> np.ndarray:
         return cluster.total(np.bincount(codes, weight * values, count + 1))
 
-    def by_fold(values: np.ndarray | float) -> np.ndarray:
+    def totals(values: np.ndarray | float) -> np.ndarray:
+        """Each category's sum without each fold, and lastly with them all."""
         sums = np.bincount(fold * (count + 1) + codes, weight * values, ORDER_FOLDS * (count + 1))
-        return cluster.total(sums).reshape(ORDER_FOLDS, -1) * (
-            np.arange(count + 1) < count
-        )  # missing is no category
+        sums = cluster.total(sums).reshape(ORDER_FOLDS, -1)
+        sums[:, count] = 0  # missing is no category
+        return np.vstack([sums.sum(0) - sums, sums.sum(0)])
 
-    sizes, rows = by_category(1.0), by_fold(1.0)
+    sizes, rows = by_category(1.0), totals(1.0)
     spread = np.sqrt(cluster.total((weight * g**2).sum(1)))
     g = g / np.where(spread > 0, spread, 1)[:, None]
     means = np.stack([by_category(row) / np.sqrt(sizes + PRIOR_ROWS) for row in g], axis=1)[:count]
@@ -68,24 +69,32 @@ def ranked_columns(feature: int, data: Dataset, g: np.ndarray) -> list[tuple[Bin
         excess = sums[squares > 0] ** 2 / squares[squares > 0] - 1
         return float(excess.sum() / np.sqrt(2 * max(len(excess), 1)))
 
-    clearest: list[tuple[float, np.ndarray]] = []
+    clearest: list[tuple[float, np.ndarray, np.ndarray]] = []
     residual = centred(signals[0])
     for contrast in _contrasts(data, feature, chosen):
-        product = residual * (contrast - cluster.total(weight @ contrast) / sizes.sum())
-        product -= by_category(product).sum() / sizes.sum()
-        if (score := round(differs(product), 6)) > _CLEAR:
-            clearest = sorted([*clearest, (score, product)], key=lambda pair: -pair[0])[:MAX_INTERACTIONS]
+        contrast = contrast - cluster.total(weight @ contrast) / sizes.sum()
+        slope = by_category(residual * contrast).sum() / max(
+            by_category(centred(contrast) ** 2).sum(), 1e-300
+        )
+        # What a slope that all the categories share explains is no interaction.
+        signal = signals[0] - slope * contrast
+        if (score := round(differs(centred(signal) * contrast), 6)) > _CLEAR:
+            clearest = sorted([*clearest, (score, signal, contrast)], key=lambda each: -each[0])[
+                :MAX_INTERACTIONS
+            ]
 
-    def places(sums: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        # Rounding makes equal categories tie, in whatever order their rows were added.
-        return np.where(weights > 1e-9 * sizes, (sums / (weights + PRIOR_ROWS)).astype(np.float32), np.nan)
+    def covariances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        # The means come from the same folds, or a row's own target would reach its place through them.
+        return totals(a * b) - totals(a) * totals(b) / np.maximum(rows, 1e-9 * sizes + 1e-300)
 
     results = []
-    for sums in map(by_fold, [*signals, *(signal for _, signal in clearest)]):
-        of_rows = places(sums.sum(0) - sums, rows.sum(0) - rows)[fold, codes]
+    for sums in [*map(totals, signals), *(covariances(*pair) for _, *pair in clearest)]:
+        # Rounding makes equal categories tie, in whatever order their rows were added.
+        places = np.where(rows > 1e-9 * sizes, (sums / (rows + PRIOR_ROWS)).astype(np.float32), np.nan)
+        of_rows = places[fold, codes]
         sample, sample_weight = cluster.gather(of_rows[chosen], weight[chosen])
         edges = quantile_edges(sample, sample_weight, np.inf, -np.inf)
-        lookup = _bins(places(sums.sum(0), rows.sum(0))[:count], edges)
+        lookup = _bins(places[-1, :count], edges)
         results.append((BinnedColumn(feature, edges, lookup, False, True), _bins(of_rows, edges)))
     return results
 

@@ -74,7 +74,9 @@ def test_a_squared_hinge_converges_on_either_side_of_its_last_margin(method):
         X = np.random.default_rng(seed).normal(size=(30, 3))
         X *= np.sign(X @ [1, -2, 0.5])[:, None]
         fit = tj.minimize(lambda w, X: jnp.sum(jax.nn.relu(1 - X @ w) ** 2), np.zeros(3), (X,), method)
-        assert fit.success and fit.loss < 1e-20, seed
+        # Newton's step lands on the margin. L-BFGS only comes as near as tol asks.
+        allowed = (1e-8 * np.abs(fit.theta).max()) ** 2 if isinstance(method, tj.LBFGS) else 1e-20
+        assert fit.success and fit.loss < allowed, seed
 
 
 @methods
@@ -152,4 +154,7 @@ def test_a_line_through_timestamps_that_floats_barely_tell_apart(dtype, first, g
         x = (first + gap * rng.uniform(0.8, 3) * rows).astype(dtype)
         y = (rng.normal() + 0.01 * rows + 0.1 * rng.normal(size=1000)).astype(dtype)
         fit = tj.minimize(lambda t, x, y: jnp.sum((t[0] + t[1] * x - y) ** 2), np.zeros(2, dtype), (x, y))
-        assert fit.theta[1] == pytest.approx(np.polyfit(x.astype(float) - first, y, 1)[0], rel=0.03)
+        # Each prediction is rounded like the intercept, which hides a tilt of as much.
+        hidden = 2 * np.spacing(abs(np.asarray(fit.theta[0]))) / x.astype(float).std()
+        slope = np.polyfit(x.astype(float) - first, y, 1)[0]
+        assert fit.theta[1] == pytest.approx(slope, rel=0.03, abs=hidden)
