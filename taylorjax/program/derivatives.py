@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 
 from taylorjax.program import differences
+from taylorjax.program.absorbing import hides_singularities, with_absorbing_zeros
 from taylorjax.program.differences import Box
 from taylorjax.program.freezing import Frozen, Modes, Program, keyed_on, remembered
 from taylorjax.program.freshness import tracing_in
@@ -51,6 +52,8 @@ def differentiable(function: Frozen) -> Frozen:
 
 
 def value_and_grad(function: Frozen, fn: Callable, x: Array) -> tuple[Array, Array]:
+    if function.program.modes.absorbing:
+        return fn(x), _mended(function, lambda plain: value_and_grad(plain, fn, x)[1])
     with _rules_of(function):
         if function.program.modes.reverse:
             return jax.value_and_grad(fn)(x)
@@ -60,6 +63,9 @@ def value_and_grad(function: Frozen, fn: Callable, x: Array) -> tuple[Array, Arr
 
 def linearize(function: Frozen, fn: Callable, x: Array, box: Box = _NO_BOX) -> tuple[Array, Array, Callable]:
     """A scalar fn's value and gradient, and v ↦ Hv."""
+    if function.program.modes.absorbing and function.program.modes.second != "differences":
+        both = value_and_grad(function, fn, x)
+        return *both, lambda v: _mended(function, lambda plain: linearize(plain, fn, x, box)[2](v))
 
     def gradient(x: Array) -> tuple[Array, Array]:
         return value_and_grad(function, fn, x)[::-1]
@@ -82,6 +88,8 @@ def linearize(function: Frozen, fn: Callable, x: Array, box: Box = _NO_BOX) -> t
 
 def hessian(function: Frozen, fn: Callable, x: Array, box: Box = _NO_BOX) -> tuple[Array, Array, Array]:
     """A scalar fn's value, gradient and Hessian, for a vector x."""
+    if function.program.modes.absorbing and function.program.modes.second != "differences":
+        return fn(x), *_mended(function, lambda plain: hessian(plain, fn, x, box)[1:])
     if function.program.modes.second == "forward":
 
         def column(direction: Array) -> tuple[tuple, Array]:
@@ -103,14 +111,14 @@ def jacobian(function: Frozen, x: Array, box: Box = _NO_BOX, exact: bool = True)
     With one reverse derivative alone, exact ones take a pass for each result, and differences two for each row.
     """
     modes, basis = function.program.modes, jnp.eye(x.size, dtype=x.dtype)
+    if not (exact or modes.forward or modes.second == "forward"):
+        value = function(x)
+        return value, lax.map(lambda v: differences.along(function, x, value, v, box, jnp.linalg.norm), basis)
+    if modes.absorbing:
+        return function(x), _mended(function, lambda plain: jacobian(plain, x)[1])
     with _rules_of(function):
         if modes.forward:
             return _columns(lambda direction: jax.jvp(function, (x,), (direction,)), x)
-        if not exact and modes.second != "forward":
-            value = function(x)
-            return value, lax.map(
-                lambda v: differences.along(function, x, value, v, box, jnp.linalg.norm), basis
-            )
         value, pull = jax.vjp(function, x)
         if modes.second == "forward":  # then `pull` is plain linear code, and its transpose is forward mode
             push = jax.vjp(pull, jnp.zeros_like(value))[1]
@@ -136,7 +144,8 @@ def push_gradient(function: Frozen, fn: Callable, primal: Any, tangent: Any) -> 
                 lambda v: differences.along(flat, x, value, v, _NO_BOX, jnp.linalg.norm), basis
             ).T
         else:
-            matrix = (jax.jacfwd if modes.second == "forward" else jax.jacrev)(flat)(x)
+            exact = (jax.jacfwd if modes.second == "forward" else jax.jacrev)(flat)
+            matrix = with_absorbing_zeros(exact, x) if modes.absorbing else exact(x)
     return outputs(jnp.dot(matrix, ravel_pytree(tangent)[0], precision="highest"))
 
 
@@ -148,6 +157,13 @@ def off_zero(F: Array) -> Array:
 def nudge(dtype: DTypeLike) -> float:
     """What stands in for zero. Its third power and that of its inverse are still floats."""
     return 2.0 ** (jnp.finfo(dtype).minexp // 4)
+
+
+def _mended(function: Frozen, derivative: Callable[[Frozen], Any]) -> Any:
+    """Only derivatives are mended. Their callers take the value from the function itself, so that a NaN stays one."""
+    plain = function.with_program(modes=function.program.modes._replace(absorbing=False))
+    with _rules_of(function):
+        return with_absorbing_zeros(lambda: derivative(plain))
 
 
 def _rules_of(function: Frozen) -> contextlib.AbstractContextManager:
@@ -218,7 +234,10 @@ def _with_modes(function: Frozen) -> Frozen:
         second = "reverse"
     elif forward and works(lambda fn: push(push(fn))):
         reverse, second = False, "forward"
-    return function.with_program(modes=Modes(forward, reverse, second), key=(function.program.key, *keys))
+    modes = Modes(forward, reverse, second)
+    # The usual derivatives have to stay linear code, for reverse mode to transpose.
+    modes = modes._replace(absorbing=not modes.are_usual and hides_singularities(function))
+    return function.with_program(modes=modes, key=(function.program.key, *keys))
 
 
 def _by_constants(places: tuple[int, ...], function: Frozen, *args: object) -> object:

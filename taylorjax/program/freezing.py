@@ -40,6 +40,7 @@ class Modes(NamedTuple):
     forward: bool = True
     reverse: bool = True
     second: str = "forward"  # how its gradient is differentiated: "forward", "reverse" or "differences"
+    absorbing: bool = False  # its derivatives need `with_absorbing_zeros`
 
     @property
     def are_usual(self) -> bool:

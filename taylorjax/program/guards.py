@@ -86,6 +86,11 @@ def guarded(function: Frozen) -> Jaxpr:
     )
 
 
+def may_be_singular(names: set[str]) -> bool:
+    """Whether operations of these names can make a finite value that has no finite derivative."""
+    return bool(names & _EDGES.keys() or (names & _ABSORBING and names & {"log", "div"}))
+
+
 def _plan(program: ClosedJaxpr, varies: Sequence[bool]) -> tuple[dict[int, bool], set[int]]:
     """The operations to guard, each with whether it may be harmlessly non-finite; and those to run moved as well."""
     jaxpr = program.jaxpr

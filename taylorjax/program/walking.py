@@ -64,14 +64,14 @@ def call(eqn: JaxprEqn, *operands: object, **changes: object) -> list:
 
 
 def call_rewritten(eqn: JaxprEqn, operands: list, run: Callable[[ClosedJaxpr, Sequence], list]) -> list:
-    """Run a loop or a cond, with `run(body, operands)` in place of each of its bodies."""
+    """Run a loop, a cond or a function that has a rule, with `run(body, operands)` in place of each of its bodies."""
 
     def rewritten(body: ClosedJaxpr) -> ClosedJaxpr:
         return jax.make_jaxpr(lambda *inner: run(body, inner))(*body.in_avals)
 
     if eqn.primitive.name == "cond":
         return call(eqn, *operands, branches=tuple(map(rewritten, eqn.params["branches"])))
-    name = "body_jaxpr" if eqn.primitive.name == "while" else "jaxpr"
+    name = {"while": "body_jaxpr", "scan": "jaxpr"}.get(eqn.primitive.name, "call_jaxpr")
     return call(eqn, *operands, **{name: rewritten(eqn.params[name])})
 
 

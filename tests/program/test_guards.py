@@ -1,10 +1,12 @@
 """Derivatives that exist though plain autodiff gives NaN. The truth is the same loss without the entries at fault."""
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 from jax.scipy.special import xlogy
 
 import taylorjax as tj
@@ -128,3 +130,45 @@ def test_a_dose_of_zero_in_a_while_loop():
     fit = tj.least_squares(residuals, [1, 0.5])
     assert fit.success
     np.testing.assert_allclose(fit.theta, P, rtol=1e-7)
+
+
+def by_diffrax(adjoint):
+    def solve(field, start):
+        term, steps = diffrax.ODETerm(lambda t, u, _: field(u)), diffrax.PIDController(1e-10, 1e-10)
+        options = {"adjoint": adjoint, "stepsize_controller": steps, "throw": False}
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.1, start, **options).ys[-1]
+
+    return solve
+
+
+SOLVERS = {
+    "odeint": lambda field, start: odeint(lambda u, t: field(u), start, np.arange(2.0), rtol=1e-10)[-1],
+    "forward": by_diffrax(diffrax.ForwardMode()),
+    "adjoint": by_diffrax(diffrax.RecursiveCheckpointAdjoint()),
+}
+
+
+@pytest.mark.parametrize(
+    ("solver", "term"), [("odeint", "hill"), ("forward", "dead log"), ("adjoint", "weibull")]
+)
+def test_a_dose_of_zero_inside_an_ode_solver(solver, term):
+    rate = TERMS[term]
+    y = np.exp(-rate(P, DOSE)) + 0.002 * np.cos(np.arange(7))
+    truth = tj.least_squares(lambda p: jnp.exp(-rate(p, DOSE)) - y, [1, 0.5], covariance=True)
+    fit = tj.least_squares(
+        lambda p: SOLVERS[solver](lambda u: -rate(p, DOSE) * u, jnp.ones(7)) - y, [1, 0.5], covariance=True
+    )
+    assert truth.success and fit.success
+    np.testing.assert_allclose(
+        [fit.theta, fit.standard_errors], [truth.theta, truth.standard_errors], rtol=1e-4
+    )
+
+
+def test_a_hessian_that_is_nan_is_no_sign_of_a_limit():
+    @jax.custom_jvp
+    def square(x):
+        return x**2
+
+    square.defjvps(lambda tangent, _, x: tangent * (2 * x + jnp.sqrt(0 * x)))
+    fit = tj.minimize(lambda t: jnp.sum(square(t - P)), [1, 1], method=tj.LBFGS())
+    assert fit.status is tj.Status.STALLED and np.allclose(fit.theta, P)

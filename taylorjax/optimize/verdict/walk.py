@@ -47,7 +47,7 @@ def walk(
     theta, dtype = point.theta, point.theta.dtype
     nearest, never = float(jnp.finfo(dtype).minexp), jnp.array(jnp.inf, dtype)
     furthest = jnp.minimum(jnp.log2(huge(dtype) / jnp.max(jnp.abs(direction))), -nearest)
-    moves, blur = jnp.any(direction != 0), jnp.sqrt(problem.eps**BLUR * stiffness)
+    moves, blur = jnp.any(direction != 0), jnp.sqrt(problem.eps**BLUR * jnp.nan_to_num(stiffness, posinf=0))
 
     def position(distance: Array) -> Array:
         return problem.clip(theta + _power_of_two(distance) * direction)
