@@ -93,7 +93,9 @@ def small_fits(lanes=2000):
 
 def many_starts(lanes=20_000, size=2):
     """Rosenbrock's function from random starts."""
-    return _lanes(rosenbrock, np.random.default_rng(0).uniform(-2, 2, size=(lanes, size)))
+    starts = np.random.default_rng(0).uniform(-2, 2, size=(lanes, size))
+    quasi_newton = jax.jit(jax.vmap(lambda x: _ours(rosenbrock, x, method=tj.LBFGS())))
+    return _lanes(rosenbrock, starts) | {"taylorjax LBFGS": functools.partial(quasi_newton, starts)}
 
 
 def bounded_starts(lanes=5000):

@@ -15,8 +15,8 @@ from taylorjax.boosting.judge.selection import follow, mean_curve
 from taylorjax.boosting.judge.splits import Masks, choose_splits
 from taylorjax.boosting.model.assembly import assemble, no_trees
 from taylorjax.boosting.model.forest import Forest
-from taylorjax.boosting.train.constant import find_start
 from taylorjax.boosting.train.preparation import begin, evaluated
+from taylorjax.boosting.train.start import find_start
 from taylorjax.boosting.train.surface import Setup, Surface, place
 from taylorjax.boosting.train.trainer import Trainer
 

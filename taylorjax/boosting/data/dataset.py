@@ -33,6 +33,9 @@ class Part(NamedTuple):
         """What folds and samples are drawn by."""
         return self.ids if self.keys is None else self.take(self.keys)
 
+    def total_weight(self, cluster: Cluster) -> float:
+        return cluster.total(self.take(self.weight).sum())
+
     def only(self, chosen: np.ndarray) -> "Part":
         return self._replace(rows=self.rows[chosen])
 

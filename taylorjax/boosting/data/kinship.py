@@ -13,6 +13,10 @@ from taylorjax.inputs.tables.columns import as_categories, label_text, read_colu
 _COPIED = 0.1
 # A row that makes up this share of all repeated rows is a common case, such as a code for missing, and no copy.
 _COMMON = 0.1
+# A row that comes only twice is never that, however few the repeated rows are.
+_PAIR = 2
+# A simple majority: of a tally's rows, whose outcomes recur, and of the witnesses that a table holds.
+_MOST = 0.5
 # A forest remembers so many of its rows, which is enough to tell whether a later table holds most of them.
 WITNESSES = 64
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, the usual multiplier of a hash
@@ -45,20 +49,30 @@ def with_kinship(data: Dataset, features: np.ndarray, targets: np.ndarray) -> Da
     if not (repeats := x[1:] == x[:-1]).any():
         return data
     shares = np.unique(y, return_counts=True)[1] / len(y)
-    # A few cells with many rows each, or the levels of one category, are what the trees are there to learn.
-    lookup = len(data.schema.features) == 1 and data.schema.features[0].kind == "category"
-    specific = (len(x) - repeats.sum()) ** 2 > len(x) and not lookup
-    if specific and (y[1:] != y[:-1])[repeats].mean() <= _COPIED * (1 - shares @ shares):
+    differing = (y[1:] != y[:-1])[repeats].mean()
+    if _cells_generalise(data, len(x) - repeats.sum(), len(x)) and differing <= _COPIED * (
+        1 - shares @ shares
+    ):
         cells, sizes = np.unique(x, return_counts=True)
-        common = np.isin(features, cells[sizes > max(2, _COMMON * sizes[sizes > 1].sum())])
+        common = np.isin(features, cells[sizes > max(_PAIR, _COMMON * sizes[sizes > 1].sum())])
         return _with_keys(data, np.where(common, train.ids.astype(np.uint64), features))
     # Tallies list each outcome of a cell once, with how often it came.
     in_cells = np.append(repeats, False) | np.append(False, repeats)
-    outcomes_recur = 2 * len(shares) <= len(y) and 2 * weight[in_cells].sum() >= weight.sum()
+    outcomes_recur = len(shares) <= _MOST * len(y) and weight[in_cells].sum() >= _MOST * weight.sum()
     counts = (weight == np.round(weight)).all() and weight.max() > 1
     if counts and outcomes_recur and len(np.unique(x + _ODD * y)) == len(x):
         return data._replace(tallied=True, counted=int(weight.sum()))
     return data
+
+
+def _cells_generalise(data: Dataset, cells: int, rows: int) -> bool:
+    """Whether rows with equal features can be held out together, and still be predicted from the other rows.
+
+    Not so if a cell has more rows than there are cells, or if no two cells have anything in common, as with the
+    levels of a lone category. Those cells are what the trees are there to learn.
+    """
+    features = data.schema.features
+    return cells > rows / cells and (len(features) > 1 or features[0].kind != "category")
 
 
 def fingerprints(part: Part) -> tuple[np.ndarray, np.ndarray]:
@@ -80,7 +94,7 @@ def witnesses(data: Dataset) -> np.ndarray:
 def holds_learnt_rows(remembered: np.ndarray, features: np.ndarray, cluster: Cluster) -> bool:
     """Whether most of an earlier forest's `witnesses` are among these rows."""
     found = cluster.total(1 * np.isin(remembered, _short(features)))
-    return bool(np.mean(found > 0) > 0.5)
+    return bool(np.mean(found > 0) > _MOST)
 
 
 def _short(hashes: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taylorjax.boosting.train.constant import IGNORED
+from taylorjax.boosting.train.constant import IGNORED, scaled_hessian
 from taylorjax.boosting.train.objective import FEW_OUTPUTS
 from taylorjax.boosting.train.surface import Surface
 
@@ -49,7 +49,7 @@ class Arrangement(NamedTuple):
 
 def read_coupling(surface: Surface, start: np.ndarray, shared: np.ndarray) -> Coupling:
     train, apart = surface.parts[0], ~np.eye(len(start), dtype=bool)
-    rows, weight = surface.cluster.total(np.array([len(train.rows), train.take(train.weight).sum()]))
+    rows, weight = surface.cluster.total(len(train.rows)), train.total_weight(surface.cluster)
     hessian, squares, products, g_squares = surface.moments(start) / weight
     g = surface.at(start)[1].gradient[:, None] / weight
     with np.errstate(all="ignore"):
@@ -70,10 +70,7 @@ def read_coupling(surface: Surface, start: np.ndarray, shared: np.ndarray) -> Co
 
 
 def _decorrelating(hessian: np.ndarray) -> np.ndarray:
-    if len(hessian) < 2 or not (np.isfinite(hessian).all() and (np.diag(hessian) > 0).all()):
-        return np.eye(len(hessian))
-    scale = np.sqrt(np.diag(hessian))
-    if not IGNORED < np.linalg.eigvalsh(hessian / np.outer(scale, scale))[0] < _CORRELATED:
+    if len(hessian) < 2 or not IGNORED < scaled_hessian(hessian)[2] < _CORRELATED:
         return np.eye(len(hessian))
     inverse = np.tril(np.linalg.inv(np.linalg.cholesky(hessian)))
     return inverse / np.diag(inverse)[:, None]

@@ -20,9 +20,7 @@ _ROWS, _TREES = 1024, 128
 def replayed(setup: Setup, forests: list[Forest], parts: list[Part]) -> np.ndarray:
     """The mean loss of each forest on its part, from the rounds that were `done` onwards."""
     total = sum(_summed(setup, forest, part) for forest, part in zip(forests, parts, strict=True))
-    return setup.data.cluster.total(total) / setup.data.cluster.total(
-        sum(p.take(p.weight).sum() for p in parts)
-    )
+    return setup.data.cluster.total(total) / sum(part.total_weight(setup.data.cluster) for part in parts)
 
 
 def _summed(setup: Setup, forest: Forest, part: Part) -> np.ndarray:

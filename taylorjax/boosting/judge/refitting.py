@@ -45,7 +45,7 @@ def fit_judged(
     history = {"train": finals[0][1][: rounds + 1], "validation": kept[0].held_out}
     if level.any():
         totals = place(setup, [train], [scorer(setup, forest)(train)]).at(0 * level)[1]
-        history["train"][-1] = totals.loss[0] / setup.data.cluster.total(train.take(train.weight).sum())
+        history["train"][-1] = totals.loss[0] / train.total_weight(setup.data.cluster)
         history["validation"][rounds] = turns.verdict.loss
     return forest, history
 

@@ -21,8 +21,11 @@ _LAGGING = 8, 128
 
 def tame_rows(data: Dataset, part: Part, g: np.ndarray) -> np.ndarray:
     """Which rows are not wild."""
-    counts, squares = _pulls(data, part, g)
-    squares, tame = counts * squares, np.ones(len(part.rows), bool)
+    return _tame(data, *_pulls(data, part, g))
+
+
+def _tame(data: Dataset, counts: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    squares, tame = counts * squares, np.ones(len(counts), bool)
     for _ in range(min(_PASSES, data.cluster.total(len(tame)) // _ROWS_PER_PASS)):
         tame &= (squares <= _WILD * data.cluster.total(squares @ tame)[:, None]).all(0)
     return tame
@@ -31,7 +34,7 @@ def tame_rows(data: Dataset, part: Part, g: np.ndarray) -> np.ndarray:
 def rarity(data: Dataset, g: np.ndarray) -> float:
     """How many training rows say as much as one with normal noise. It is about 1 / (6p) for events of chance p."""
     counts, squares = _pulls(data, data.parts[0], g)
-    counts, squares = counts * tame_rows(data, data.parts[0], g), squares.sum(0)
+    counts, squares = counts * _tame(data, counts, squares), squares.sum(0)
     total, first, second = data.cluster.total(
         np.array([counts.sum(), counts @ np.sqrt(squares), counts @ squares])
     )

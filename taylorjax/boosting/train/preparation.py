@@ -50,7 +50,7 @@ def begin(setup: Setup, surface: Surface, constant: np.ndarray) -> Trainer:
     )
     progress = Progress._make([np.int64(0), totals, _FIRST_REACH * reach, _FIRST_BLUR * reach, wary])
     recipe, progress = cluster.everywhere((recipe, progress))
-    weights = cluster.total(np.array([*(part.take(part.weight).sum() for part in parts), 0][:2]))
+    weights = np.array([*(part.total_weight(cluster) for part in parts), 0][:2])
     curves = Curves(weights, [np.array([totals.loss[0], totals.held_loss[0]])])
     draft = Draft(surface.outputs, constant, columns, no_trees(0, 1 << plan.depth))
     return Trainer(plan, cluster, Fixed(surface.rows, bins, recipe), (scores, progress), draft, curves)

@@ -5,6 +5,9 @@ import pandas as pd
 import pytest
 
 import taylorjax as tj
+from taylorjax.boosting.data.category_order import ranked_columns
+from taylorjax.boosting.data.cluster import choose_cluster
+from taylorjax.boosting.data.dataset import agree, read_given
 
 SQUARED = tj.losses.squared_error
 
@@ -41,3 +44,24 @@ def test_an_identifier_gets_no_order_beyond_its_mean():
     )
     forest = tj.boost(SQUARED, X, X["x0"] + random.standard_t(3, 3000), rounds=30)
     assert np.sum(forest.binning.feature == 20) <= 1
+
+
+def test_a_rows_own_noise_does_not_reach_its_place_in_a_categorys_order():
+    rng = np.random.default_rng(0)
+    code, x = rng.integers(4000, size=20_000), rng.normal(size=20_000)
+    g = (2 + rng.normal(size=4000)[code]) * x
+    data = agree(
+        [read_given(pd.DataFrame({"code": pd.Categorical(code), "x": x}), g)], None, choose_cluster(None)
+    )
+    own, noise = np.unique(code, return_index=True)[1][:20], np.zeros(20_000)  # each in a category of its own
+    noise[own] = 8
+    before, after = (ranked_columns(0, data, each[None]) for each in (g, g + noise))
+    assert len(before) > 1
+    for (_, old), (_, new) in zip(before[:2], after[:2], strict=True):
+        assert np.abs(new.astype(int) - old)[own].max() <= 3 < np.abs(new.astype(int) - old).max()
+
+
+def test_the_levels_of_a_lone_category_are_learnt_though_their_rows_are_copies():
+    code = np.arange(600) % 100
+    X, y = pd.DataFrame({"code": pd.Categorical(code)}), np.random.default_rng(0).normal(size=100)[code]
+    assert np.mean((tj.boost(tj.losses.squared_error, X, y).predict(X) - y) ** 2) < 0.1 * y.var()
