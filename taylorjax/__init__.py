@@ -21,9 +21,10 @@ _EXPORTS = {
     "boosting.model.forest": ["Forest", "load"],
     "boosting.row_derivatives": ["row_derivatives"],
     "expansion": ["expand"],
-    "fitting.minimize": ["least_squares", "minimize"],
+    "fitting.minimize": ["least_squares", "minimize", "root"],
     "fitting.result": ["Result"],
     "fitting.trace": ["Trace"],
+    "inputs.constraints": ["Constraint"],
     "optimize.methods.first_order": ["GradientDescent", "Optax"],
     "optimize.methods.lbfgs": ["LBFGS"],
     "optimize.methods.newton": ["Newton"],
@@ -45,8 +46,10 @@ if TYPE_CHECKING:
     from taylorjax.expansion import expand as expand
     from taylorjax.fitting.minimize import least_squares as least_squares
     from taylorjax.fitting.minimize import minimize as minimize
+    from taylorjax.fitting.minimize import root as root
     from taylorjax.fitting.result import Result as Result
     from taylorjax.fitting.trace import Trace as Trace
+    from taylorjax.inputs.constraints import Constraint as Constraint
     from taylorjax.optimize.methods.first_order import GradientDescent as GradientDescent
     from taylorjax.optimize.methods.first_order import Optax as Optax
     from taylorjax.optimize.methods.lbfgs import LBFGS as LBFGS

@@ -27,7 +27,14 @@ UNCONSTRAINED_ONLY = ("BFGS", "Newton-CG", "trust-exact", "optimistix")
 SOLVERS = ("taylorjax", "L-BFGS-B", "SLSQP", "trust-constr", *UNCONSTRAINED_ONLY)
 
 
-def load_problems():
+SETS = {
+    "_unconstrained_minimisation": "unconstrained_minimisation_problems",
+    "_bounded_minimisation": "bounded_minimisation_problems",
+    "_quadratic_problems": "bounded_quadratic_problems",
+}
+
+
+def load_problems(sets=SETS, most_variables=100):
     # The package's own __init__ builds its constrained problems too, which takes over a minute.
     for name in ("sif2jax", "sif2jax.cutest"):
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
@@ -39,13 +46,9 @@ def load_problems():
         }
     )
     problems = {}
-    for module, name in (
-        ("_unconstrained_minimisation", "unconstrained_minimisation_problems"),
-        ("_bounded_minimisation", "bounded_minimisation_problems"),
-        ("_quadratic_problems", "bounded_quadratic_problems"),
-    ):
+    for module, name in sets.items():
         for problem in getattr(importlib.import_module(f"sif2jax.cutest.{module}"), name):
-            if not problem.name.startswith(("DMN", "DIAMON")) and variables(problem) <= 100:
+            if not problem.name.startswith(("DMN", "DIAMON")) and variables(problem) <= most_variables:
                 problems[problem.name] = problem
     return problems
 

@@ -11,7 +11,8 @@ from jax import Array
 
 from taylorjax.inputs.arrays import as_data
 from taylorjax.inputs.theta import Layout
-from taylorjax.optimize.problem import Point, Problem, only_block
+from taylorjax.optimize.problem import Limited, Point, Problem, only_block
+from taylorjax.program.derivatives import jacobian
 from taylorjax.program.freezing import remembered
 from taylorjax.program.freshness import reach
 from taylorjax.program.guards import MOVE, moved_a_little
@@ -79,6 +80,22 @@ def cause(problem: Problem, theta: np.ndarray, layout: Layout, fn: Callable, dat
                 spoilt = "loss" if np.isnan(loss) else "gradient"
                 return f"Bad start: {found}, and the {spoilt} is NaN. Drop or fill such rows."
     return describe(loss, gradient, layout)
+
+
+def of_constraints(named: dict[str, Limited], theta: np.ndarray, layout: Layout) -> str | None:
+    """The cause, if it lies in a constraint."""
+    for name, each in named.items():
+        value, slopes = map(np.asarray, jax.jit(jacobian)(each.function, theta))
+        for entry in np.flatnonzero(~np.isfinite(value))[:1]:
+            return (
+                f"Bad start: {name} is {value[entry]} at theta0. Start inside its domain, and check its data."
+            )
+        for place in np.flatnonzero(~np.isfinite(slopes).all(1))[:1]:
+            return (
+                f"Bad start: {name} has no derivative with respect to {layout.names()[place]} at theta0, as sqrt and "
+                "norm have none at 0. Start a little away from there."
+            )
+    return None
 
 
 def _no_derivative(which: str, name: str, value: float) -> str:

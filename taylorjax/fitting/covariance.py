@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from taylorjax.optimize.constrained.surface import active_rows, lagrangian, surface
+from taylorjax.optimize.control import first_that_applies
 from taylorjax.optimize.judging import Outcome
 from taylorjax.optimize.linalg.dense import diagonal, restrict
 from taylorjax.optimize.problem import Problem, only_block
@@ -23,20 +25,21 @@ class Caveat(enum.IntEnum):
     """Why some or all of the standard errors are NaN."""
 
     NONE = 0
-    AT_BOUND = 1
-    SINGULAR = 2
-    NO_FREEDOM = 3
-    NOT_CONVERGED = 4
+    HELD = 1  # none are, but constraints have narrowed them
+    AT_BOUND = 2
+    SINGULAR = 3
+    NO_FREEDOM = 4
+    KINK = 5
+    NOT_CONVERGED = 6
 
 
 def estimate_covariance(problem: Problem, outcome: Outcome) -> tuple[Array, Array, Array]:
     """H⁻¹, or s²(JᵀJ)⁻¹ for least squares; a `Caveat`; and the degrees of freedom of s² (else infinity)."""
-    theta, running = outcome.theta, outcome.heading != 0
-    settled = (outcome.ending == Ending.MINIMUM) | (outcome.ending == Ending.LIMIT)
-    if problem.function.program.modes.second == "forward":
-        return _estimate(problem, theta, settled, running)
+    theta, problem = outcome.theta, lagrangian(problem, outcome.multipliers)
+    if all(function.program.modes.second == "forward" for function, _ in problem.terms):
+        return _estimate(problem, theta, outcome.ending, outcome.heading != 0)
     # Its derivative would take a third one of the loss, and must not stand in the way of theta's.
-    covariance, *rest = _estimate(*lax.stop_gradient((problem, theta)), settled, running)
+    covariance, *rest = _estimate(*lax.stop_gradient((problem, theta)), outcome.ending, outcome.heading != 0)
     return covariance + _no_derivative(theta.sum()), rest[0], rest[1]
 
 
@@ -48,45 +51,61 @@ def _no_derivative(value: Array) -> Array:
 _no_derivative.defjvps(lambda tangent, *_: jnp.nan * tangent)
 
 
-def _estimate(problem: Problem, theta: Array, settled: Array, running: Array) -> tuple[Array, Array, Array]:
+def _estimate(problem: Problem, theta: Array, ending: Array, running: Array) -> tuple[Array, Array, Array]:
     free, at_bound = jnp.ones(theta.shape, bool), jnp.zeros(theta.shape, bool)
     if problem.lower is not None and problem.upper is not None:
         free = (theta > problem.lower) & (theta < problem.upper)
         at_bound = ~free & (problem.lower < problem.upper)
     eye, least = jnp.eye(theta.size, dtype=theta.dtype), problem.eps**_SINGULAR
 
+    def coordinates(curvature: Array) -> tuple[Array, Array]:
+        """Each parameter's scale, and the projection on what the active constraints forbid."""
+        if not problem.constraints:
+            return jnp.sqrt(jnp.where(curvature == 0, 1, jnp.abs(curvature))), 0 * eye
+        found = surface(active_rows(problem, theta, free)[1], curvature, problem.eps)
+        return found.scale, found.across
+
+    def along(matrix: Array) -> Array:
+        return matrix - jnp.dot(across, matrix, precision="highest") if problem.constraints else matrix
+
     # Giving the singular directions a unit curvature changes nothing for the parameters that take no part in them.
     if problem.least_squares:
         residuals, rows = problem.jacobian(theta)
         rows = jnp.where(free[:, None], rows, 0).astype(theta.dtype)
-        squares = jnp.sum(rows**2, axis=1)
-        scale = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+        scale, across = coordinates(jnp.sum(rows**2, axis=1))
         # QR keeps the digits that forming JᵀJ would lose.
-        scaled = jnp.vstack([rows.T / scale, eye * ~free])
+        scaled = jnp.vstack([along(rows / scale[:, None]).T, eye * ~free + across])
         _, values, vectors = jnp.linalg.svd(jnp.linalg.qr(lax.stop_gradient(scaled), mode="r"))
         singular = values <= least
         null = jnp.where(singular[:, None], vectors, 0)
         root = jnp.linalg.qr(jnp.vstack([scaled, null]), mode="r")
-        freedom = (residuals.size - jnp.sum(free) + jnp.sum(singular)).astype(theta.dtype)
+        freedom = (residuals.size - jnp.sum(free) + jnp.sum(singular)).astype(theta.dtype) + jnp.round(
+            jnp.trace(across)
+        )
         variance = jnp.sum(residuals**2) / freedom
     else:
         h = problem.expand_twice(theta).hessian
         # On the way to infinity a curvature fades into noise, of either sign.
         h = restrict(h, free & ~(running & (diagonal(h) <= 0)))
-        scale = jnp.sqrt(jnp.where(diagonal(h) == 0, 1, jnp.abs(diagonal(h))))
-        scaled = h / scale / scale[:, None]
+        scale, across = coordinates(diagonal(h))
+        scaled = along(along(h / scale / scale[:, None]).T) + across
         values, vectors = jnp.linalg.eigh(lax.stop_gradient(scaled))
         null = jnp.where(values <= least, vectors, 0).T
         root = jnp.linalg.cholesky(scaled + jnp.dot(null.T * (1 - values), null, precision="highest")).T
         freedom, variance = jnp.full((), jnp.inf, theta.dtype), jnp.ones((), theta.dtype)
-    inverse_root = solve_triangular(root, eye)
+    inverse_root = along(solve_triangular(root, eye))
     inverse = jnp.dot(inverse_root, inverse_root.T, precision="highest")
 
     unidentified = ~(jnp.sum(null**2, axis=0) <= problem.eps**_INVOLVED) & ~running
-    caveat = jnp.where(
-        jnp.any(unidentified), Caveat.SINGULAR, jnp.where(jnp.any(at_bound), Caveat.AT_BOUND, Caveat.NONE)
+    caveats = (
+        (ending == Ending.KINK, Caveat.KINK),
+        ((ending != Ending.MINIMUM) & (ending != Ending.LIMIT), Caveat.NOT_CONVERGED),
+        (freedom <= 0, Caveat.NO_FREEDOM),
+        (jnp.any(unidentified), Caveat.SINGULAR),
+        (jnp.any(at_bound), Caveat.AT_BOUND),
+        (jnp.any(across != 0), Caveat.HELD),
     )
-    caveat = jnp.where(settled, jnp.where(freedom > 0, caveat, Caveat.NO_FREEDOM), Caveat.NOT_CONVERGED)
+    caveat = first_that_applies(caveats, Caveat.NONE)
     covariance = only_block(free, variance * inverse / scale / scale[:, None])
     unknown = at_bound | running | unidentified | (caveat > Caveat.SINGULAR)
     return jnp.where(unknown | unknown[:, None], jnp.nan, covariance).astype(theta.dtype), caveat, freedom

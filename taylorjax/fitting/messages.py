@@ -11,6 +11,8 @@ _MOST_NAMES = 8
 # Only methods that take every step can crawl, cycle, blow up, freeze or end at a saddle, so only they hear of Newton().
 _ENDINGS = {
     Ending.MINIMUM: "Converged to a local minimum.",
+    Ending.KINK: "Converged to a local minimum, which lies on a kink of the loss or of a constraint.",
+    Ending.ROOT: "Converged to a root.",
     Ending.UNFINISHED: (
         "Ran out of steps while the loss was still falling. Raise max_steps, continue from result.theta, or try "
         "another start. If the loss runs a solver, tighten that solver's tolerance."
@@ -34,7 +36,7 @@ _ENDINGS = {
     ),
     Ending.STUCK: (
         "Stalled: no step makes progress, yet the point cannot be confirmed as a minimum. The loss may have "
-        "a kink (abs, max), be noisy here, or be undefined just beyond. Smooth it, give its domain "
+        "a jump or a kink that is not handled, be noisy here, or be undefined just beyond. Smooth it, give its domain "
         "as bounds, use float64, tighten the tolerance of any solver in it, or try another start."
     ),
     Ending.PLATEAU: (
@@ -44,15 +46,25 @@ _ENDINGS = {
         "Stalled: the steps are too small to change theta, or the Hessian is singular. Take longer steps, or use "
         "tj.Newton()."
     ),
+    Ending.INFEASIBLE: (
+        "Infeasible: no point nearby meets the constraints, and theta is where they come closest. Check that they "
+        "agree with one another and with the bounds. If they do, start nearer to a point that meets them."
+    ),
+    Ending.NO_ROOT: (
+        "No root: the residuals have a minimum here, but they are not zero. There may be no root, or none within "
+        "the bounds; otherwise try another start."
+    ),
 }
 _CAVEATS = {
     Caveat.NONE: "",
+    Caveat.HELD: "The standard errors are those with the active constraints held.",
     Caveat.AT_BOUND: "No standard error for {}, at a bound; the others' are those with it held there.",
     Caveat.SINGULAR: (
         "No standard error for {}: the curvature is singular, so the data do not identify them (or they are at a "
         "bound). The others' errors hold."
     ),
     Caveat.NO_FREEDOM: "No standard errors: estimating the noise takes more residuals than free parameters.",
+    Caveat.KINK: "No standard errors: at a kink the loss has no curvature to give them. Use a bootstrap.",
     Caveat.NOT_CONVERGED: "No standard errors, since the run did not converge.",
 }
 

@@ -1,6 +1,6 @@
-"""`minimize` and `least_squares`: check the arguments and hand them to the driver."""
+"""`minimize`, `least_squares` and `root`: check the arguments and hand them to the driver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from taylorjax.fitting.running import run
 from taylorjax.fitting.trace import MAX_TRACE_ENTRIES
 from taylorjax.inputs.arguments import freeze_with_args, one_number, one_vector
 from taylorjax.inputs.bounds import in_order_of, read_box
+from taylorjax.inputs.constraints import Constraint, read_constraints
 from taylorjax.inputs.options import check_count, check_flag, check_traceable
 from taylorjax.inputs.theta import read_theta
 from taylorjax.optimize.driver import Task
@@ -23,7 +24,8 @@ from taylorjax.optimize.methods.lbfgs import LBFGS
 from taylorjax.optimize.methods.newton import Newton
 from taylorjax.optimize.methods.newton_cg import NewtonCG
 from taylorjax.optimize.methods.protocol import Method
-from taylorjax.optimize.problem import MAX_DENSE, Problem
+from taylorjax.optimize.problem import MAX_DENSE, Limited, Problem
+from taylorjax.optimize.verdict.root import evened
 from taylorjax.optimize.verdict.status import Status
 from taylorjax.optimize.verdict.tolerance import default_tolerance
 from taylorjax.program.derivatives import differentiable
@@ -46,6 +48,7 @@ def minimize(
     max_steps: ArrayLike | None = None,
     trace: bool = False,
     covariance: bool = False,
+    constraints: Constraint | Sequence[Constraint] | None = None,
 ) -> Result:
     """Find a local minimum of `loss(theta, *args)`, a scalar function written in JAX.
 
@@ -64,6 +67,7 @@ def minimize(
         trace: whether to record every step in `result.trace`.
         covariance: whether to compute the inverse Hessian and standard errors. They are right for a negative
             log-likelihood that is a sum over observations, not a mean.
+        constraints: a `Constraint` or a list of them. The start need not meet them, and nor do the steps.
 
     Example:
         >>> result = minimize(lambda theta: 2 - 3 * theta + 4 * theta**2 + 2 * theta**3, 1.0)
@@ -71,7 +75,7 @@ def minimize(
         (0.305159, True)
     """
     box, options = (lower, upper, fixed), (tol, max_steps, trace, covariance)
-    return _fit(one_number, loss, theta0, args, method, box, options)
+    return _fit(one_number, loss, theta0, args, method, box, options, constraints)
 
 
 def least_squares(
@@ -86,6 +90,7 @@ def least_squares(
     max_steps: ArrayLike | None = None,
     trace: bool = False,
     covariance: bool = False,
+    constraints: Constraint | Sequence[Constraint] | None = None,
 ) -> Result:
     """Minimise half the sum of squares of `residuals(theta, *args)`, an array or a pytree of arrays.
 
@@ -93,7 +98,33 @@ def least_squares(
     Hessian; `Newton(damping=0)` is Gauss-Newton. The covariance is s²(JᵀJ)⁻¹.
     """
     box, options = (lower, upper, fixed), (tol, max_steps, trace, covariance)
-    return _fit(one_vector, residuals, theta0, args, method, box, options)
+    return _fit(one_vector, residuals, theta0, args, method, box, options, constraints)
+
+
+def root(
+    fn: Callable,
+    theta0: Any,
+    args: object = (),
+    method: _BuiltIn | Method = _NEWTON,
+    lower: Any = None,
+    upper: Any = None,
+    fixed: Any = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike | None = None,
+    trace: bool = False,
+) -> Result:
+    """Find a theta at which every entry of `fn(theta, *args)` is zero.
+
+    The options and the steps are those of `least_squares`, but a minimum that is no root is `INFEASIBLE`.
+
+    Example:
+        >>> result = root(lambda x: x**3 - 2, 1.0)
+        >>> round(float(result.theta), 6), result.success
+        (1.259921, True)
+    """
+    return _fit(
+        one_vector, fn, theta0, args, method, (lower, upper, fixed), (tol, max_steps, trace, False), root=True
+    )
 
 
 def _fit(
@@ -104,6 +135,8 @@ def _fit(
     method: _BuiltIn | Method,
     box: tuple,
     options: tuple,
+    constraints: object = None,
+    root: bool = False,
 ) -> Result:
     tol, max_steps = options[:2]
     trace, covariance = map(check_flag, ("trace", "covariance"), options[2:])
@@ -134,22 +167,37 @@ def _fit(
     xp = jnp if is_traced(theta, lower, upper) else np
     inside = theta if lower is None else xp.clip(theta, lower, upper)
     function, data, in_range = freeze_with_args(fn, layout, args, tidy, inside)
-    function = differentiable(function)
-    eps = max(float(np.finfo(dtype).eps) for dtype in (*layout.dtypes, function.output.dtype))
-    problem = Problem(function, lower, upper, eps)
+    read = read_constraints(constraints, layout, inside)
+    limited = tuple(Limited(differentiable(c.function), c.lower, c.upper, c.layout) for c in read.values())
+    dtypes = (
+        *layout.dtypes,
+        function.output.dtype,
+        *(dtype for each in limited for dtype in each.layout.dtypes),
+    )
+    eps = max(float(np.finfo(dtype).eps) for dtype in dtypes)
+    problem = Problem(differentiable(function), lower, upper, eps, limited)
+    problem = evened(problem, inside) if root else problem
     tol = default_tolerance(eps) if tol is None else tol
-    tol, tol_valid = check_traceable("tol", tol, layout.dtype, at_least=0, at_most=0.1)
+    tol, tol_valid = check_traceable(
+        "tol", tol, layout.dtype, **{"above" if read else "at_least": 0}, at_most=0.1
+    )
     if isinstance(method, _BuiltIn):
         ready, method_valid = method.prepare(problem, layout)
     else:
         ready, method_valid = frozen_method(method, problem, layout.example), True
+    if read and not getattr(ready, "constrains", False):
+        raise ValueError(f"method={method!r} cannot honour {next(iter(read))}. Use the default, tj.Newton().")
     valid = box_valid & tol_valid & method_valid & in_range
+    for each in read.values():
+        valid &= each.valid
     task = Task(problem, ready, getattr(ready, "opening", None), inside, tol, max_steps, valid)
     # The loss is traced by now, under the user's own settings.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         result = run(task, layout, rows, covariance)
         if result.status is not Status.BAD_START:
             return result
+        if cause := bad_start.of_constraints(dict(zip(read, limited, strict=True)), inside, layout):
+            return result._because(cause)
         if (nearby := bad_start.beside(problem, inside)) is not None:
             return run(task._replace(theta0=jnp.asarray(nearby)), layout, rows, covariance)
         return result._because(bad_start.cause(problem, inside, layout, fn, data))

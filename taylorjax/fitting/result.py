@@ -36,6 +36,8 @@ class Result:
     covariance: Array | None  # rows and columns in the order of `names`
     standard_errors: Any
     degrees_of_freedom: Array | None  # of the residual variance; infinite for a likelihood
+    multipliers: tuple  # for each constraint, the derivative of the loss by its limit, shaped like its value
+    _violation: Array | None
     _caveat: Array | None
     _ending: Array
     _heading: Array  # the sign in which each parameter runs off, or 0
@@ -47,6 +49,11 @@ class Result:
     def success(self) -> Any:
         """Whether theta is a local minimum."""
         return self.status == Status.CONVERGED
+
+    @property
+    def violation(self) -> Any:
+        """The furthest that any constraint is beyond its limit, in its own units. For `root`, the largest residual."""
+        return np.zeros(np.shape(self.loss))[()] if self._violation is None else self._violation
 
     @property
     def cycling(self) -> Any:

@@ -15,7 +15,8 @@ from taylorjax.fitting.result import Result
 from taylorjax.fitting.trace import shaped_like_theta
 from taylorjax.inputs.theta import Layout
 from taylorjax.optimize import driver, judging
-from taylorjax.optimize.driver import Task
+from taylorjax.optimize.constrained import rounds
+from taylorjax.optimize.driver import KINKED, UNPOSED, State, Task
 from taylorjax.optimize.implicit import differentiable_solve
 from taylorjax.optimize.judging import Outcome
 from taylorjax.optimize.lanes import eager_solver
@@ -50,6 +51,10 @@ class _Solver(NamedTuple):
     advance: Callable
     question: Callable
     act: Callable
+    look_for_kink: Callable
+    first_round: Callable
+    revise: Callable
+    check_root: Callable
     errors: Callable
 
 
@@ -68,31 +73,44 @@ def _run(task: Task, layout: Layout, rows: int, covariance: bool) -> Result:
 
     # Each part is compiled only if this run comes to need it.
     task = jax.tree.map(lambda leaf: jax.device_put(leaf) if np.size(leaf) > _SMALL_ARRAY else leaf, task)
-    state = solver.begin(task) if task.opening is None else driver.begin(task, rows)
-    pacer = Pacer(_BURST_SECONDS, most=2**24)
-    while (code := int(state.code)) < 0:
-        if code == GOING:
-            began = time.perf_counter()
-            state = (solver.opening if state.watch is None else solver.advance)(
-                task, state, np.int32(pacer.steps)
-            )
-            state.code.block_until_ready()
-            pacer.note(pacer.steps, time.perf_counter() - began)
-        elif state.watch is None:
-            state = solver.take_over(task, state._replace(memory=None))
-        else:
-            glance, look_closely = _certificate(*_kind(task.problem), layout.example, judging.is_dense(task))
-            point, tol, thorough = solver.question(task, state)
-            found, curvature, doubt = glance(task.problem, point, tol, thorough)
-            state = solver.act(
-                task, state, look_closely(task.problem, point, curvature, tol) if doubt else found
-            )
-    outcome = jax.device_get(judging.finish(state))
+    outcome = judging.finish(_in_bursts(solver, task, rows, layout))
+    outcome = jax.device_get(solver.check_root(task, outcome) if task.problem.root is not None else outcome)
     steps = int(outcome.steps)
     outcome = outcome._replace(trace=jax.tree.map(lambda column: column[: steps + 1], outcome.trace))
     errors = solver.errors(task, outcome._replace(trace=None)) if covariance else None
     result = jax.device_put(_present(task, outcome, errors, layout))
-    return dataclasses.replace(result, steps=steps, status=Status(status_of(code)))
+    return dataclasses.replace(result, steps=steps, status=Status(status_of(int(outcome.ending))))
+
+
+def _in_bursts(solver: _Solver, task: Task, rows: int, layout: Layout) -> State:
+    """`judging.solve`, with the host deciding what comes next."""
+    state = solver.begin(task) if task.opening is None else driver.begin(task, rows)
+    pacer, posed, now = Pacer(_BURST_SECONDS, most=2**24), task, None
+    while (code := int(state.code)) < 0 or not (now is None or now.over):
+        if code == GOING:
+            began = time.perf_counter()
+            state = (solver.opening if state.watch is None else solver.advance)(
+                posed, state, np.int32(pacer.steps)
+            )
+            state.code.block_until_ready()
+            pacer.note(pacer.steps, time.perf_counter() - began)
+            continue
+        if state.watch is None:
+            state = solver.take_over(task, state._replace(memory=None))
+            continue
+        if rounds.may_be_kinked(code) and (now is None or not now.smoothing) and rounds.has_kinks(task):
+            state = solver.look_for_kink(posed, state)
+        if now is not None or int(state.code) in (UNPOSED, KINKED):
+            now, state = solver.revise(task, now or solver.first_round(task, state), state)
+            posed = rounds.posed(task, jax.device_get(now))
+        if int(state.code) < GOING:
+            glance, look_closely = _certificate(*_kind(posed.problem), layout.example, judging.is_dense(task))
+            point, tol, thorough = solver.question(posed, state)
+            found, curvature, doubt = glance(posed.problem, point, tol, thorough)
+            state = solver.act(
+                posed, state, look_closely(posed.problem, point, curvature, tol) if doubt else found
+            )
+    return state
 
 
 @functools.lru_cache(maxsize=_KEPT_SOLVERS)
@@ -118,6 +136,10 @@ def _solver(structure: Any, types: Any, layout: Layout, rows: int, covariance: b
         advance=jax.jit(lambda task, state, trials: driver.advance(task, state, trials)),
         question=briefly(lambda task, state: judging.question(task, state)),
         act=briefly(lambda task, state, found: judging.act(task, state, found)),
+        look_for_kink=briefly(lambda task, state: rounds.look_for_kink(task, state)),
+        first_round=briefly(lambda task, state: rounds.begin(task, state)),
+        revise=briefly(lambda task, now, state: rounds.revise(task, now, state)),
+        check_root=briefly(lambda task, outcome: judging.with_root_checked(task, outcome)),
         errors=jax.jit(errors),
     )
 
@@ -150,9 +172,23 @@ def _brief_jit(function: Frozen, size: int) -> Callable:
 def _present(task: Task, outcome: Outcome, errors: _Errors | None, layout: Layout) -> Result:
     theta, gradient = layout.unflatten(outcome.theta), layout.unflatten(outcome.gradient)
     trace = None if outcome.trace is None else shaped_like_theta(outcome.trace, layout)
-    exact = task.problem.function.program.modes.second != "differences"
+    functions = task.problem.function, *(each.function for each in task.problem.constraints)
+    exact = all(function.program.modes.second != "differences" for function in functions)
     matrix, errors_of_theta, freedom, caveat = errors or (None,) * 4
     run = theta, outcome.loss, gradient, outcome.steps, status_of(outcome.ending), trace
+    # The user's multiplier is the loss's derivative by the limit.
+    pairs = zip(task.problem.constraints, outcome.multipliers, strict=True)
+    multipliers = tuple(each.layout.unflatten(0 - multiplier) for each, multiplier in pairs)
     return Result(
-        *run, matrix, errors_of_theta, freedom, caveat, outcome.ending, outcome.heading, exact, layout
+        *run,
+        matrix,
+        errors_of_theta,
+        freedom,
+        multipliers,
+        outcome.violation,
+        caveat,
+        outcome.ending,
+        outcome.heading,
+        exact,
+        layout,
     )

@@ -146,7 +146,7 @@ def _check_broadcasting(flat: Callable, function: Frozen, data: dict[str, Array]
 
 
 def one_number(value: object) -> Array:
-    array = _real("loss", value)
+    array = real("loss", value)
     if array.size != 1:
         raise ValueError(
             f"loss must return a scalar, but it returned shape {array.shape}. "
@@ -158,13 +158,13 @@ def one_number(value: object) -> Array:
 def one_vector(value: object) -> Array:
     """Residuals in any pytree. A complex one counts as its real and its imaginary part."""
     split = [(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in jax.tree.leaves(value)]
-    parts = [_real("residuals", leaf).ravel() for leaf in jax.tree.leaves(split)]
+    parts = [real("residuals", leaf).ravel() for leaf in jax.tree.leaves(split)]
     if sum(part.size for part in parts) == 0:
         raise ValueError("residuals returned nothing to fit. Is the data empty?")
     return jnp.concatenate(parts)
 
 
-def _real(name: str, value: object) -> Array:
+def real(name: str, value: object) -> Array:
     if not isinstance(value, Array | np.ndarray | np.generic | float | int):
         raise TypeError(f"{name} must return real numbers, but it returned {type(value).__name__}.")
     array = jnp.asarray(value)

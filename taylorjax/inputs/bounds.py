@@ -16,8 +16,8 @@ def read_box(layout: Layout, theta0: Any, lower: Any, upper: Any, fixed: Any) ->
     """Flat bounds, which coincide for a fixed parameter, and whether they make sense."""
     if lower is None and upper is None and fixed is None:
         return None, None, True
-    low, high = _spread("lower", lower, layout, -np.inf), _spread("upper", upper, layout, np.inf)
-    held = _spread("fixed", fixed, layout, False)
+    low, high = spread("lower", lower, layout, -np.inf), spread("upper", upper, layout, np.inf)
+    held = spread("fixed", fixed, layout, False)
     faults = {
         "lower must not exceed upper, and neither may be NaN, but not so for {}.": ~(low <= high),
         "The bounds leave no finite value for {}.": (low == np.inf) | (high == -np.inf),
@@ -61,23 +61,23 @@ def _holds_booleans(option: object) -> bool:
     return all(as_array(leaf).dtype == bool for leaf in jax.tree.leaves(option))
 
 
-def _spread(name: str, option: Any, layout: Layout, default: float) -> Any:
-    """An option that is shaped like theta, or like a part of it, as a flat vector."""
+def spread(name: str, option: Any, layout: Layout, default: float, whole: str = "theta0") -> Any:
+    """An option that is shaped like the `whole`, or like a part of it, as a flat vector."""
 
-    def spread(option: Any, part: Any) -> list[Any]:
+    def over(option: Any, part: Any) -> list[Any]:
         if isinstance(part, jax.ShapeDtypeStruct):
             filled = jax.tree.map(lambda x: default if x is None else x, option, is_leaf=lambda x: x is None)
             array = as_array(filled)
             if name == "fixed" and array.dtype.kind in "iuf" and not _holds_booleans(option):
                 raise TypeError("it must hold booleans, not values or positions; set the values in theta0")
             if array.dtype.kind not in "biuf":
-                raise TypeError(f"it holds {option!r} where theta0 has an array")
+                raise TypeError(f"it holds {option!r} where {whole} has an array")
             return [(jnp if is_traced(array) else np).broadcast_to(array, part.shape)]
         structure: Any
         parts, structure = jax.tree.flatten(part, is_leaf=lambda child: child is not part)
         if isinstance(option, Mapping) and isinstance(part, dict):
             if unknown := set(option) - set(part):
-                raise ValueError(f"theta0 has no {', '.join(map(repr, unknown))}")
+                raise ValueError(f"{whole} has no {', '.join(map(repr, unknown))}")
             options = [option.get(key) for key in structure.node_data()[1]]
         elif isinstance(option, list | tuple) and isinstance(part, list | tuple):
             options = [item for item, child in zip(option, part, strict=True)]
@@ -86,10 +86,10 @@ def _spread(name: str, option: Any, layout: Layout, default: float) -> Any:
         else:
             options = structure.flatten_up_to(option)
         pairs = zip(options, parts, strict=True)
-        return [leaf for item, child in pairs if child is not None for leaf in spread(item, child)]
+        return [leaf for item, child in pairs if child is not None for leaf in over(item, child)]
 
     template = layout.structure.unflatten([jax.ShapeDtypeStruct(s, layout.dtype) for s in layout.shapes])
     try:
-        return layout.flatten(spread(option, template))
+        return layout.flatten(over(option, template))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be shaped like theta0 or broadcast to it: {error}") from error
+        raise ValueError(f"{name} must be shaped like {whole} or broadcast to it: {error}") from error

@@ -1,11 +1,11 @@
 """Control flow that stays cheap under `vmap`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 T = TypeVar("T")
@@ -28,3 +28,8 @@ def when(condition: ArrayLike, update: Callable[[T], T], value: T) -> T:
 def like(template: T, value: Any) -> T:
     """`value` with the dtypes of `template`, as a loop's carry must keep them."""
     return jax.tree.map(lambda old, new: lax.convert_element_type(new, old.dtype), template, value)
+
+
+def first_that_applies(cases: Sequence[tuple[ArrayLike, ArrayLike]], otherwise: ArrayLike) -> Array:
+    """The code of the first case whose condition holds."""
+    return jnp.select([applies for applies, _ in cases], [jnp.int32(code) for _, code in cases], otherwise)

@@ -19,6 +19,8 @@ from taylorjax.program.derivatives import off_zero
 # Beside the methods' signals, two more reasons to ask for the certificate. A code from 0 up is an `Ending`.
 OUT_OF_STEPS, ESCAPED = -5, -6
 HANDED_ON = -7  # from the opening, with no need of a certificate
+# Reasons for a first round of the method of multipliers: there are constraints, or a kink is in the way.
+UNPOSED, KINKED = -8, -9
 # A run has not run away unless it has gone this many times further than its start, which may be huge itself.
 _BEYOND_START = 1e6
 
@@ -31,6 +33,7 @@ class Task(NamedTuple):
     tol: Array
     max_steps: Array
     valid: Array  # false if a traced option is out of range
+    shown: Problem | None = None  # the one whose loss a trace shows, if the steps are on a stand-in
 
 
 class State(NamedTuple):
@@ -45,6 +48,8 @@ class State(NamedTuple):
     memory: Any = None
     watch: Watch | None = None  # None during the opening
     best: Point | None = None  # kept only for methods that can go uphill
+    multipliers: tuple[Array, ...] = ()  # of each constraint
+    violation: Array | None = None
 
 
 def descends(method: Method) -> bool:
@@ -64,6 +69,11 @@ def begin(task: Task, rows: int) -> State:
     memory = None if task.opening is None else task.opening.init(problem, theta)
     state = State(Point(theta, loss, gradient), theta, nu, full((), True), steps, code, heading, None, memory)
     state = take_over(task, state) if task.opening is None else state
+    if problem.constraints:
+        multipliers = tuple(jnp.zeros_like(each.lower) for each in problem.constraints)
+        state = state._replace(
+            code=jnp.int32(UNPOSED), multipliers=multipliers, violation=jnp.zeros((), theta.dtype)
+        )
     if rows:
         state = state._replace(trace=blank_trace(jax.eval_shape(_step, task, state).point, rows))
     return state
@@ -126,6 +136,9 @@ def _try(task: Task, state: State) -> State:
         # As in the note's tables, a first-order method shows its step size in row 0 too.
         nu = jnp.where(starting & (step.point.hessian is None), step.nu, state.nu)  # type: ignore[arg-type]
         point = new.point._replace(hessian=step.point.hessian)
+        if task.shown is not None:
+            point, old = task.shown.expand_twice(point.theta), old._replace(loss=task.shown.loss(old.theta))
+            old = old._replace(loss=jnp.where(starting, jnp.nan, old.loss))
         trace = record(state.trace, steps, stepped, point, nu, point.theta - old.theta, old.loss - point.loss)
         new = new._replace(trace=trace, nu=step.nu)  # type: ignore[arg-type]
     return like(state, new)

@@ -6,7 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from taylorjax.optimize import driver
-from taylorjax.optimize.control import choose, like, when
+from taylorjax.optimize.constrained import rounds
+from taylorjax.optimize.constrained.rounds import Rounds
+from taylorjax.optimize.control import choose, first_that_applies, like, when
 from taylorjax.optimize.driver import ESCAPED, OUT_OF_STEPS, State, Task, descends
 from taylorjax.optimize.linalg.dense import ROUNDINGS
 from taylorjax.optimize.methods.protocol import GOING, NEAR, SLOW, STUCK
@@ -16,6 +18,7 @@ from taylorjax.optimize.verdict import tolerance
 from taylorjax.optimize.verdict.certificate import certify
 from taylorjax.optimize.verdict.glance import MAX_INSPECTED_DENSELY, glance
 from taylorjax.optimize.verdict.inspection import Findings
+from taylorjax.optimize.verdict.root import is_root
 from taylorjax.optimize.verdict.status import Ending
 from taylorjax.optimize.watch import Watch
 
@@ -31,6 +34,8 @@ class Outcome(NamedTuple):
     ending: Array
     heading: Array
     trace: Recording | None
+    multipliers: tuple[Array, ...]
+    violation: Array | None
 
 
 def solve(task: Task, rows: int) -> Outcome:
@@ -53,19 +58,51 @@ def open_alone(task: Task, rows: int) -> State:
 def conclude(task: Task, state: State) -> Outcome:
     """Step and judge in turn until the run has ended. An opening must be over."""
 
-    def judge(state: State) -> State:
-        return act(task, state, certify(task.problem, *question(task, state), is_dense(task)))
+    def judged(task: Task, state: State) -> State:
+        def judge(state: State) -> State:
+            return act(task, state, certify(task.problem, *question(task, state), is_dense(task)))
 
-    def turn(state: State) -> State:
-        state = driver.advance(task, state)
         return when(state.code < GOING, judge, state)
 
+    def turn(state: State) -> State:
+        return judged(task, driver.advance(task, state))
+
+    def turn_of_round(carry: tuple[Rounds, State]) -> tuple[Rounds, State]:
+        now, state = carry
+        posed = rounds.posed(task, now)
+        state = driver.advance(posed, state)
+        if rounds.has_kinks(task):
+            doubt = ~now.smoothing & rounds.may_be_kinked(state.code)
+            state = when(doubt, lambda state: rounds.look_for_kink(posed, state), state)
+        now, state = rounds.revise(task, now, state)
+        return now, judged(posed, state)
+
     state = driver.take_over(task, state) if state.watch is None else state
+    if task.problem.constraints or rounds.has_kinks(task):
+        return finish(
+            lax.while_loop(lambda c: ~c[0].over, turn_of_round, (rounds.begin(task, state), state))[1]
+        )
     return finish(lax.while_loop(lambda state: state.code < 0, turn, state))
 
 
 def finish(state: State) -> Outcome:
-    return Outcome(*state.point[:3], state.steps, state.code, state.heading, state.trace)
+    return Outcome(
+        *state.point[:3],
+        state.steps,
+        state.code,
+        state.heading,
+        state.trace,
+        state.multipliers,
+        state.violation,
+    )
+
+
+def with_root_checked(task: Task, outcome: Outcome) -> Outcome:
+    """The verdict of least squares, turned into one on the equations."""
+    found, violation = is_root(task.problem, outcome.theta, _tolerance(task))
+    least = (outcome.ending == Ending.MINIMUM) | (outcome.ending == Ending.KINK)
+    endings = (found & (least | (outcome.ending == Ending.STUCK)), Ending.ROOT), (least, Ending.NO_ROOT)
+    return outcome._replace(ending=first_that_applies(endings, outcome.ending), violation=violation)
 
 
 def question(task: Task, state: State) -> tuple[Point, Array, Array]:
@@ -99,7 +136,7 @@ def act(task: Task, state: State, found: Findings) -> State:
     jumps = jnp.any(better != point.theta)
 
     unfinished = Ending.UNFINISHED if checked else jnp.where(watch.cycling, Ending.CYCLING, Ending.CRAWLING)
-    endings = (  # the first that applies
+    endings = (
         (found.minimum, Ending.MINIMUM),
         (jnp.any(found.heading != 0), Ending.LIMIT),
         ((found.bottomless | (loss == -jnp.inf)) & checked, Ending.UNBOUNDED),
@@ -109,9 +146,7 @@ def act(task: Task, state: State, found: Findings) -> State:
         (state.code == OUT_OF_STEPS, unfinished),
         ((state.code == STUCK) & ~jumps, Ending.STUCK if checked else Ending.FROZEN),
     )
-    code = jnp.select(
-        [applies for applies, _ in endings], [jnp.int32(ending) for _, ending in endings], GOING
-    )
+    code = first_that_applies(endings, GOING)
     if state.best is not None:
         point = choose((code == Ending.SADDLE) & (task.tol > 0), state.best, point)
     new = state._replace(

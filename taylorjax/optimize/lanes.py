@@ -136,7 +136,7 @@ def lanes_at_once(entries: int, on_cpu: bool) -> int:
 def _chunk(lanes: Batch, rows: int) -> int:
     if jax.default_backend() != "cpu":
         return lanes.count
-    if may_deadlock(lanes.task.problem.function):
+    if lanes.task.problem.constraints or may_deadlock(lanes.task.problem.function):
         return 1
     dense = getattr(lanes.task.method, "dense", False)
     entries = widest(lanes.task.problem.function) * (lanes.task.theta0.shape[-1] if dense else 1)

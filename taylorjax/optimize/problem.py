@@ -1,13 +1,15 @@
-"""The loss as the methods see it: a function of one flat vector, with its derivatives and its box."""
+"""The loss as the methods see it: a function of one flat vector, with its derivatives, its box and its constraints."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from taylorjax.inputs.theta import Layout
 from taylorjax.program import derivatives
 from taylorjax.program.freezing import Frozen
 
@@ -26,6 +28,37 @@ class Point(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Limited:
+    """A constraint. With a multiplier it is a term of the Lagrangian, and with a width too of the augmented one."""
+
+    function: Frozen
+    lower: Array
+    upper: Array
+    layout: Layout = dataclasses.field(metadata={"static": True})  # of what the user's function returns
+    multiplier: Array | None = None  # positive where the upper limit holds theta back
+    width: Array | None = None
+
+    def weighed(self, value: Array) -> Array:
+        assert self.multiplier is not None
+        return jnp.sum(only(self.multiplier != 0, value) * self.multiplier)
+
+    def penalty(self, theta: Array) -> Array:
+        assert self.multiplier is not None
+        value = self.function(theta)
+        if self.width is None:
+            return self.weighed(value)
+        gap = constraint_gap(value, self.lower, self.upper, self.multiplier, self.width)
+        return jnp.sum(gap * (self.multiplier + gap / (2 * self.width)))
+
+
+def constraint_gap(value: Array, lower: Array, upper: Array, multiplier: Array, width: Array) -> Array:
+    """The distance past the limit that is active; with none, what takes the multiplier to zero."""
+    idle, over, under = -multiplier * width, value - upper, value - lower
+    return jnp.where(over >= idle, over, jnp.where(under > idle, idle, under))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Problem:
     """A scalar loss or a vector of residuals, and a box. A fixed parameter has lower = upper."""
 
@@ -33,25 +66,46 @@ class Problem:
     lower: Array | None
     upper: Array | None
     eps: float = dataclasses.field(metadata={"static": True})  # of the coarsest type in theta and the loss
+    constraints: tuple[Limited, ...] = ()
+    root: Array | None = None  # if only residuals of zero will do, the factors by which they have been evened
 
     @property
     def least_squares(self) -> bool:
         return self.function.output.ndim == 1
 
+    @property
+    def penalties(self) -> list[tuple[Frozen, Callable]]:
+        """The terms that constraints add to the loss, each with the function whose kinds of derivative it has."""
+        return [(each.function, each.penalty) for each in self.constraints if each.multiplier is not None]
+
+    @property
+    def terms(self) -> list[tuple[Frozen, Callable]]:
+        return [(self.function, lambda theta: self.total(self.function(theta))), *self.penalties]
+
     def loss(self, theta: Array) -> Array:
-        return self.total(self.function(theta))
+        return _summed(term(theta) for _, term in self.terms)
+
+    def violation(self, theta: Array) -> Array:
+        """The furthest that any constraint is beyond a limit."""
+        excesses = [
+            jnp.maximum(c.lower - (value := c.function(theta)), value - c.upper) for c in self.constraints
+        ]
+        return jnp.max(jnp.concatenate(excesses), initial=0)
 
     def total(self, value: Array) -> Array:
-        """The loss, from what the function returns."""
+        """The loss without penalties, from what the function returns."""
         return jnp.sum(value**2) / 2 if self.least_squares else value
 
     def expand(self, theta: Array) -> Point:
         """The loss and its gradient."""
-        return Point(theta, *derivatives.value_and_grad(self.function, self.loss, theta))
+        return Point(theta, *_summed(derivatives.value_and_grad(*term, theta) for term in self.terms))
 
     def expand_twice(self, theta: Array) -> Point:
         """The loss, its gradient and its Hessian."""
-        return Point(theta, *derivatives.hessian(self.function, self.loss, theta, (self.lower, self.upper)))
+        return Point(theta, *_summed(self._hessians(self.terms, theta)))
+
+    def _hessians(self, terms: list, theta: Array) -> list[tuple]:
+        return [derivatives.hessian(*term, theta, (self.lower, self.upper)) for term in terms]
 
     def with_hessian(self, point: Point) -> Point:
         return point._replace(hessian=self.expand_twice(point.theta).hessian)
@@ -67,15 +121,19 @@ class Problem:
         whole = jax.P() if any(jax.typeof(residuals).sharding.spec) else None
         g, h = (jnp.dot(rows, b, precision="highest", out_sharding=whole) for b in (residuals, rows.T))
         if not self.function.program.modes.forward:  # the rows may be differences, but the gradient is exact
-            g = self.expand(theta).gradient
-        return Point(theta, jnp.sum(residuals**2) / 2, g.astype(theta.dtype), h.astype(theta.dtype))
+            g = derivatives.value_and_grad(*self.terms[0], theta)[1]
+        own = jnp.sum(residuals**2) / 2, g.astype(theta.dtype), h.astype(theta.dtype)
+        return Point(theta, *_summed([own, *self._hessians(self.penalties, theta)]))
 
     def hessian_product(self, theta: Array, free: Array | None) -> Callable[[Array], Array]:
         """v ↦ Hv among the free parameters; on the others it is the identity."""
-        product = derivatives.linearize(self.function, self.loss, theta, (self.lower, self.upper))[2]
-        if free is None:
-            return product
-        return lambda vector: jnp.where(free, product(jnp.where(free, vector, 0)), vector)
+        products = [derivatives.linearize(*term, theta, (self.lower, self.upper))[2] for term in self.terms]
+
+        def product(vector: Array) -> Array:
+            image = _summed(each(only(free, vector)) for each in products)
+            return image if free is None else jnp.where(free, image, vector)
+
+        return product
 
     def clip(self, theta: Array) -> Array:
         return theta if self.lower is None else jnp.clip(theta, self.lower, self.upper)
@@ -105,6 +163,11 @@ class Problem:
         if point.hessian is not None:
             finite &= jnp.all(jnp.isfinite(only_block(free, point.hessian)), axis=1)
         return jnp.isfinite(point.loss) & jnp.all(finite)
+
+
+def _summed(parts: Iterable) -> Any:
+    """The sum of pytrees, in the dtypes of the first."""
+    return functools.reduce(functools.partial(jax.tree.map, lambda a, b: a + b.astype(a.dtype)), parts)
 
 
 def only(free: Array | None, vector: Array) -> Array:

@@ -22,7 +22,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from taylorjax.program.freshness import new_state, state_of, surroundings, tracing_in
 from taylorjax.program.keys import Structure, array_key, lowered_key, structure_of
 from taylorjax.program.tracing import is_traced, is_tracer
-from taylorjax.program.walking import equations, is_inexact
+from taylorjax.program.walking import equations, is_inexact, open_jaxpr
 
 # Each lifted number is one more argument to pass, so a function written out term by term keeps its own.
 MAX_LIFTED_NUMBERS = 48
@@ -91,6 +91,19 @@ class Frozen:
 
     def with_program(self, **changes: Any) -> "Frozen":
         return Frozen(self.constants, dataclasses.replace(self.program, **changes))
+
+    def times(self, factors: Array) -> "Frozen":
+        """The function with its one result multiplied by these."""
+
+        def scaled() -> Program:
+            inner, avals = self.program.jaxpr, [x.aval for x in self.program.jaxpr.invars]
+            with tracing_in(self.program.state):
+                jaxpr = open_jaxpr(
+                    lambda by, *x: by * jax.core.eval_jaxpr(inner, (), *x)[0], self.output, *avals
+                )
+            return dataclasses.replace(self.program, jaxpr=jaxpr, key=(self.program.key, "scaled"))
+
+        return Frozen((factors, *self.constants), remembered("scaled", self, scaled))
 
     def detached(self) -> "Frozen":
         """A copy to keep, which the user's later changes to an array cannot reach."""

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from taylorjax.program.freezing import Frozen
 from taylorjax.program.keys import is_jaxs_own
@@ -24,13 +24,14 @@ from taylorjax.program.walking import (
     LINEAR,
     call,
     call_rewritten,
-    carried,
     equations,
     evaluate,
     inlined,
     is_inexact,
     needed,
+    open_jaxpr,
     shape,
+    varying_inside,
 )
 
 # The size of the first operand at which these have a finite value but no finite derivative.
@@ -77,13 +78,7 @@ def guarded(function: Frozen) -> Jaxpr:
     flat = inlined(jaxpr)
     if not _needs_guards(flat, varies):
         return jaxpr
-    closed = jax.make_jaxpr(lambda *operands: _run(flat, operands, varies))(*(x.aval for x in jaxpr.invars))
-    # As a call, so that the constants of the functions that were inlined stay inside.
-    return (
-        jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*closed.in_avals).jaxpr
-        if closed.consts
-        else closed.jaxpr
-    )
+    return open_jaxpr(lambda *operands: _run(flat, operands, varies), *(x.aval for x in jaxpr.invars))
 
 
 def may_be_singular(names: set[str]) -> bool:
@@ -117,7 +112,7 @@ def _plan(program: ClosedJaxpr, varies: Sequence[bool]) -> tuple[dict[int, bool]
         if varying.isdisjoint(map(id, eqn.outvars)):
             continue
         if eqn.primitive.name in _ENTERED:
-            if any(_needs_guards(inlined(body), _inside(eqn, flags)) for body in _bodies(eqn)):
+            if any(_needs_guards(inlined(body), varying_inside(eqn, flags)) for body in _bodies(eqn)):
                 guards[id(eqn)] = False
         elif _is_curved(eqn, flags) and (harmless or _edge(eqn, flags) is not None):
             guards[id(eqn)] = harmless
@@ -196,15 +191,6 @@ def _bodies(eqn: JaxprEqn) -> Sequence[ClosedJaxpr]:
     )
 
 
-def _inside(eqn: JaxprEqn, varies: list[bool]) -> list[bool]:
-    if eqn.primitive.name == "cond":
-        return varies[1:]
-    scan = eqn.primitive.name == "scan"
-    carry = range(len(varies))[carried(eqn) if scan else slice(len(varies) - len(eqn.outvars), None)]
-    flags = [flag or (place in carry and is_inexact(eqn.invars[place])) for place, flag in enumerate(varies)]
-    return flags if scan else flags[eqn.params["cond_nconsts"] :]
-
-
 def _run(program: ClosedJaxpr, operands: Sequence, varies: Sequence[bool]) -> list:
     guards, moved = _plan(program, varies)
 
@@ -215,7 +201,9 @@ def _run(program: ClosedJaxpr, operands: Sequence, varies: Sequence[bool]) -> li
         if id(eqn) not in guards:
             results = call(eqn, *here)
         elif eqn.primitive.name in _ENTERED:
-            results = call_rewritten(eqn, here, lambda body, x: _run(inlined(body), x, _inside(eqn, flags)))
+            results = call_rewritten(
+                eqn, here, lambda body, x: _run(inlined(body), x, varying_inside(eqn, flags))
+            )
         else:
             stuck = _stuck(eqn, here, there, others, _edge(eqn, flags), guards[id(eqn)])
             held = [_held(stuck, x) if flag else x for x, flag in zip(here, flags, strict=True)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 # Linear in all their floating-point operands together.
 LINEAR = {
@@ -84,6 +84,16 @@ def carried(scan: JaxprEqn) -> slice:
     return slice(stop - count, stop)
 
 
+def varying_inside(eqn: JaxprEqn, varies: list[bool]) -> list[bool]:
+    """Which arguments of the body of a loop or a cond may vary, given which of its operands do."""
+    if eqn.primitive.name == "cond":
+        return varies[1:]
+    scan = eqn.primitive.name == "scan"
+    carry = range(len(varies))[carried(eqn) if scan else slice(len(varies) - len(eqn.outvars), None)]
+    flags = [flag or (place in carry and is_inexact(eqn.invars[place])) for place, flag in enumerate(varies)]
+    return flags if scan else flags[eqn.params["cond_nconsts"] :]
+
+
 def is_solver(eqn: JaxprEqn) -> bool:
     return not SOLVERS.isdisjoint(Path(source_file(eqn)).parts)
 
@@ -102,12 +112,26 @@ def is_inexact(atom: Any) -> bool:
     return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
-def inlined(program: Any) -> ClosedJaxpr:
-    """A closed jaxpr with the bodies of jitted functions in place of the calls."""
+def open_jaxpr(fn: Callable, *avals: object) -> Jaxpr:
+    """The program of `fn`, with any constants inside a call, so that it takes only these arguments."""
+    closed = jax.make_jaxpr(fn)(*avals)
+    return (
+        jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*closed.in_avals) if closed.consts else closed
+    ).jaxpr
+
+
+def _is_plain_call(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "jit" and not is_solver(eqn)
+
+
+def inlined(program: Any, enters: Callable[[JaxprEqn], bool] = _is_plain_call) -> ClosedJaxpr:
+    """A closed jaxpr with the bodies of jitted functions, or of those that `enters` picks, in place of the calls."""
 
     def apply(eqn: JaxprEqn, operands: list) -> list:
-        if eqn.primitive.name == "jit" and not is_solver(eqn):
-            return evaluate(eqn.params["jaxpr"], operands, apply)
+        if enters(eqn):
+            return evaluate(
+                eqn.params["jaxpr" if eqn.primitive.name in CALLS else "call_jaxpr"], operands, apply
+            )
         return call(eqn, *operands)
 
     avals = getattr(program, "in_avals", None) or [x.aval for x in program.invars]

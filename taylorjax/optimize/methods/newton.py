@@ -47,7 +47,9 @@ class Newton:
             raise ValueError(f'damping must be "auto" or a number, not {self.damping!r}.')
         # The opening takes a Hessian at every trial. With no array wider than theta, that is cheap beside its solve.
         lean = problem.least_squares or layout.size < REUSE_FROM or widest(problem.function) <= layout.size
-        return SafeguardedNewton(shrinkage, LeanNewton(shrinkage) if lean else None), valid
+        return SafeguardedNewton(
+            shrinkage, LeanNewton(shrinkage) if lean and not problem.constraints else None
+        ), valid
 
     def tree_flatten(self) -> tuple[tuple, Hashable]:
         word = self.damping if isinstance(self.damping, str) else None

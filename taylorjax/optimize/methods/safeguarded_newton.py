@@ -77,6 +77,7 @@ class SafeguardedNewton:
 
     descends = True
     dense = True
+    constrains = True  # it is quick and exact enough for rounds of the method of multipliers
 
     def init(self, problem: Problem, theta: Array) -> _Memory:
         zero, zeros = jnp.zeros((), theta.dtype), jnp.zeros_like(theta)

@@ -187,8 +187,9 @@ def _walk_both_ways(
         bends, underflows, loss = compare(
             problem.function, problem.clip(jnp.stack([theta, theta + onwards, shrunk]))
         )
+        loss = problem.total(loss) + sum(penalty(problem.clip(shrunk)) for _, penalty in problem.penalties)
         # A loss that ignores the length of theta is level outwards only, but also right up to zero.
-        return bends & ~(problem.total(loss) <= point.loss + margin), underflows
+        return bends & ~(loss <= point.loss + margin), underflows
 
     fades, underflows = when(level, explain, (jnp.bool_(False), jnp.bool_(False)))
     end = theta + 2.0**FAR * onwards

@@ -53,6 +53,12 @@ def loss_noise(problem: Problem, theta: Array, stride: Array) -> Array:
     return _loss_bar(problem, _along(problem, problem.loss, theta, spacing))
 
 
+def residual_noise(problem: Problem, theta: Array) -> Array:
+    """The size beyond which each residual is not rounding."""
+    spacing = _inwards(problem, theta, _unpatterned(problem.eps**0.5 * theta))
+    return bar(_samples(_along(problem, problem.function, theta, spacing)))
+
+
 def measure(problem: Problem, point: Point, curvature: Curvature) -> Noise:
     theta, free, h = point.theta, problem.free(point), curvature.diagonal
     widest = problem.eps**_WIDEST * jnp.sqrt(ratio(jnp.abs(point.loss), h)).astype(h.dtype)

@@ -13,6 +13,7 @@ class Status(enum.IntEnum):
     DIVERGED = 3
     STALLED = 4
     BAD_START = 5
+    INFEASIBLE = 6
 
     def __str__(self) -> str:
         return self.name
@@ -22,6 +23,8 @@ class Ending(enum.IntEnum):
     """The cases of each status, which call for different advice. The tens are the status."""
 
     MINIMUM = 0
+    KINK = 1  # a minimum that lies on one
+    ROOT = 2
     UNFINISHED = 10
     CRAWLING = 11
     CYCLING = 12
@@ -33,6 +36,8 @@ class Ending(enum.IntEnum):
     PLATEAU = 41
     FROZEN = 42  # steps that nothing checks are too small to change theta
     BAD_START = 50
+    INFEASIBLE = 60
+    NO_ROOT = 61
 
 
 def status_of(ending: Any) -> Any:

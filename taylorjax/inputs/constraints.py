@@ -1,0 +1,107 @@
+"""Constraints as the user writes them, and as flat functions with flat limits."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from taylorjax.inputs.arguments import freeze_with_args, real
+from taylorjax.inputs.bounds import spread
+from taylorjax.inputs.theta import Layout
+from taylorjax.program.freezing import Frozen
+from taylorjax.program.tracing import is_traced
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constraint:
+    """lower ≤ fn(theta) ≤ upper, entry by entry. Equal limits make an equality.
+
+    `fn` returns a number, an array, or a pytree of them. The limits are shaped like that or broadcast to it.
+
+    Example:
+        >>> sums_to_one = Constraint(jnp.sum, lower=1, upper=1)
+    """
+
+    fn: Callable
+    lower: Any = None
+    upper: Any = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"A Constraint needs a function of theta, not {type(self.fn).__name__}.")
+
+
+class Read(NamedTuple):
+    function: Frozen  # from flat theta to a flat vector
+    lower: Array
+    upper: Array
+    layout: Layout  # of what the user's function returns
+    valid: ArrayLike  # false if a traced limit or index is out of range
+
+
+def read_constraints(constraints: object, layout: Layout, theta: ArrayLike) -> dict[str, Read]:
+    """Each constraint by the name that messages give it."""
+    listed = (
+        [] if constraints is None else constraints if isinstance(constraints, list | tuple) else [constraints]
+    )
+    found = {}
+    for place, each in enumerate(listed):
+        if not isinstance(each, Constraint):
+            raise TypeError(f"constraints[{place}] must be tj.Constraint(fn, lower, upper), not {each!r}.")
+        own = getattr(each.fn, "__name__", "<lambda>")
+        name = f"constraints[{place}]" + ("" if own == "<lambda>" else f" ({own})")
+        found[name] = _read(name, each, layout, theta)
+    return found
+
+
+def _read(name: str, constraint: Constraint, layout: Layout, theta: ArrayLike) -> Read:
+    shapes: list[Layout] = []
+
+    def flat(value: object) -> Array:
+        leaves, structure = jax.tree.flatten(value, is_leaf=_is_row_of_numbers)
+        arrays = [
+            real(name, jnp.asarray(leaf) if isinstance(leaf, list | tuple) else leaf) for leaf in leaves
+        ]
+        shapes.append(Layout(structure, tuple(x.shape for x in arrays), tuple(x.dtype for x in arrays)))
+        return jnp.concatenate(
+            [jnp.zeros(0, layout.dtype), *(x.ravel().astype(layout.dtype) for x in arrays)]
+        )
+
+    if constraint.lower is None and constraint.upper is None:
+        raise ValueError(f"{name} has no limit. Give it lower, upper, or both alike for an equality.")
+    try:
+        function, _, valid = freeze_with_args(constraint.fn, layout, (), flat, theta)
+    except Exception as error:
+        error.add_note(f"This is from {name}, which is called with theta alone.")
+        raise
+    own = shapes[-1]
+    if not own.size:
+        raise ValueError(f"{name} returns nothing to constrain.")
+    lower, upper = (
+        spread(f"The {side} limit of {name}", limit, own, default, "its value").astype(layout.dtype)
+        for side, limit, default in (
+            ("lower", constraint.lower, -np.inf),
+            ("upper", constraint.upper, np.inf),
+        )
+    )
+    wrong = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
+    if not is_traced(wrong) and wrong.any():
+        entry = np.argmax(wrong)
+        raise ValueError(
+            f"The limits of {name} leave it no value{f' at entry {entry}' * (own.size > 1)}: "
+            f"lower is {lower[entry]} and upper is {upper[entry]}."
+        )
+    return Read(function, lower, upper, own, valid & ~wrong.any())
+
+
+def _is_row_of_numbers(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and not hasattr(value, "_fields")
+        and all(np.isscalar(item) or getattr(item, "ndim", None) == 0 for item in value)
+    )
