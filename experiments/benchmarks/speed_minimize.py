@@ -9,6 +9,7 @@ import time
 import warnings
 from pathlib import Path
 
+import constrained_cases
 import jax
 import minimize_cases as cases
 import numpy as np
@@ -29,6 +30,11 @@ CASES = [
     "small_problem",
     "nist_fits",
     "many_parameters",
+    "portfolios",
+    "portfolios_30",
+    "one_portfolio",
+    "quantile_regression",
+    "logistic_lasso",
 ]
 
 
@@ -72,6 +78,8 @@ def main(argv=None):
             f"many_starts_{size}": functools.partial(cases.many_starts, size=size, **{"lanes": count} | lanes)
             for size, count in ((3, 5000), (5, 5000), (12, 1000), (40, 100))
         },
+        "portfolios": functools.partial(constrained_cases.portfolios, **lanes),
+        "portfolios_30": functools.partial(constrained_cases.portfolios, assets=30, **lanes),
         "nist_fits": functools.partial(cases.nist_fits, options.nist),
     }
     # Imports and JAX's own start-up are nobody's first call.
@@ -85,7 +93,7 @@ def main(argv=None):
         if case == "nist_fits" and options.nist is None:
             print("nist_fits: skipped, since it needs --nist")
             continue
-        calls = makers.get(case, getattr(cases, case, None))()
+        calls = (vars(cases) | vars(constrained_cases) | makers)[case]()
         calls = {name: call for name, call in calls.items() if not any(word in name for word in options.skip)}
         rows = measure(calls, options.repeats)
         peers = [warm for name, (_, warm, _) in rows.items() if not name.startswith("taylorjax")]

@@ -74,7 +74,7 @@ def conclude(task: Task, state: State) -> Outcome:
         if rounds.has_kinks(task):
             doubt = ~now.smoothing & rounds.may_be_kinked(state.code)
             state = when(doubt, lambda state: rounds.look_for_kink(posed, state), state)
-        now, state = rounds.revise(task, now, state)
+        now, state = rounds.revise_if_begun(task, now, state)
         return now, judged(posed, state)
 
     state = driver.take_over(task, state) if state.watch is None else state

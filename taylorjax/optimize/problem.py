@@ -67,6 +67,8 @@ class Problem:
     upper: Array | None
     eps: float = dataclasses.field(metadata={"static": True})  # of the coarsest type in theta and the loss
     constraints: tuple[Limited, ...] = ()
+    # A size for each parameter, where the loss adds it to numbers that large. It is no finer than their rounding.
+    reference: Array | None = None
     root: Array | None = None  # if only residuals of zero will do, the factors by which they have been evened
 
     @property
@@ -134,6 +136,9 @@ class Problem:
             return image if free is None else jnp.where(free, image, vector)
 
         return product
+
+    def coarsened(self, sizes: Array) -> Array:
+        return sizes if self.reference is None else sizes + self.reference
 
     def clip(self, theta: Array) -> Array:
         return theta if self.lower is None else jnp.clip(theta, self.lower, self.upper)

@@ -58,7 +58,7 @@ class Watch(NamedTuple):
             threshold = tol * gauge
         else:
             remaining = jnp.where(self.vanishing(point.theta, step.remaining, tol), 0, step.remaining)
-            gauge, threshold = tolerance.share(remaining, jnp.abs(point.theta)), tol
+            gauge, threshold = tolerance.share(remaining, problem.coarsened(jnp.abs(point.theta))), tol
         lower = point.loss < self.lowest - ROUNDINGS * problem.eps * jnp.abs(point.loss)
         # The parameter that moves most for its size keeps moving away from zero, by no less each time.
         shares = ratio(jnp.abs(epsilon), jnp.abs(point.theta))

@@ -51,7 +51,10 @@ def lowered_key(fn: Callable, *examples: object) -> Hashable:
 
 def is_jaxs_own(eqn: JaxprEqn) -> bool:
     """Whether this is a call of one of JAX's numerical functions, with its derivative rule if it has one."""
-    file = source_file(eqn)
+    return is_numerics(source_file(eqn))
+
+
+def is_numerics(file: str) -> bool:
     return file.startswith(_NUMERICS) and not file.startswith(_CONTROL_FLOW)
 
 

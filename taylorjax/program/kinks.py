@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from taylorjax.program.freezing import Frozen, Program, remembered
 from taylorjax.program.freshness import tracing_in
-from taylorjax.program.keys import is_jaxs_own
+from taylorjax.program.keys import is_numerics
 from taylorjax.program.walking import (
     CALLS,
     CURVED,
@@ -86,9 +86,10 @@ def _lifted(function: Frozen) -> _Lifted | None:
 
 def _is_entered(eqn: JaxprEqn) -> bool:
     """Of JAX's functions with a rule, `relu` is kinked, while `softplus` only looks so."""
-    if eqn.primitive.name == "custom_jvp_call" and is_jaxs_own(eqn):
-        return not any(
-            e.primitive.name in CURVED for body in jaxprs_in_params(eqn.params) for e in equations(body)
+    if eqn.primitive.name == "custom_jvp_call":
+        (body,) = jaxprs_in_params(eqn.params)
+        return is_numerics(body.debug_info.func_filename or "") and CURVED.isdisjoint(
+            e.primitive.name for e in equations(body)
         )
     return eqn.primitive.name in CALLS and not is_solver(eqn)
 

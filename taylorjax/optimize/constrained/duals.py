@@ -32,6 +32,10 @@ class Rows(NamedTuple):
     value: Array  # a constraint's, or a kink's switch
     slopes: Array  # one column for each row
 
+    def moved_by(self, sizes: Array) -> Array:
+        """How far each row may move when the parameters do so by these sizes."""
+        return dot(jnp.abs(self.slopes.T), jnp.abs(sizes))
+
 
 def constraint_rows(problem: Problem) -> int:
     return sum(each.lower.size for each in problem.constraints)
@@ -41,7 +45,7 @@ def kink_rows(problem: Problem) -> int:
     return sum(map(kinks.count, _functions(problem)))
 
 
-def posed(problem: Problem, duals: Duals) -> Problem:
+def posed(problem: Problem, duals: Duals, reference: Array) -> Problem:
     """The problem whose loss is the augmented Lagrangian."""
     function, *others = _smoothed(problem, duals)[0]
     constraints = (
@@ -50,7 +54,9 @@ def posed(problem: Problem, duals: Duals) -> Problem:
             problem.constraints, others, *(by_constraint(problem, row) for row in duals), strict=True
         )
     )
-    return dataclasses.replace(problem, function=function, constraints=tuple(constraints))
+    return dataclasses.replace(
+        problem, function=function, constraints=tuple(constraints), reference=reference
+    )
 
 
 def by_constraint(problem: Problem, rows: Array) -> tuple[Array, ...]:

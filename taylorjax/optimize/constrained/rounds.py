@@ -3,21 +3,23 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from taylorjax.optimize import driver
-from taylorjax.optimize.constrained import duals as rows_of
+from taylorjax.optimize.constrained import duals
 from taylorjax.optimize.constrained.duals import Duals, Rows
-from taylorjax.optimize.control import choose, like, when
-from taylorjax.optimize.driver import KINKED, OUT_OF_STEPS, UNPOSED, State, Task
-from taylorjax.optimize.linalg.dense import ROUNDINGS, dot, ratio
+from taylorjax.optimize.control import choose, first_that_applies, like, when
+from taylorjax.optimize.driver import KINKED, UNPOSED, State, Task
+from taylorjax.optimize.linalg.dense import ROUNDINGS
 from taylorjax.optimize.methods.protocol import GOING, NEAR, SLOW, STUCK
-from taylorjax.optimize.problem import Problem
-from taylorjax.optimize.verdict import kink
-from taylorjax.optimize.verdict.status import Ending
+from taylorjax.optimize.problem import only
+from taylorjax.optimize.verdict import kink, tolerance
+from taylorjax.optimize.verdict.status import Ending, Status, status_of
 
 # Rows start this many times as stiff as the loss: enough to guide the steps, too little to make a narrow valley.
-_FIRST_STIFFNESS = 10.0
+_FIRST_STIFFNESS = 100.0
+# A run that ends infeasible starts once more, with rows so much stiffer that they come before the loss.
+_SECOND_TRY = 1e4
 # They stiffen by this factor after each round, unless it has shrunk the gaps to the second.
 _STIFFER, _FAST = 10.0, 1e-3
 # A round that leaves this share of the gaps may have stopped at a saddle, so the certificate has a look.
@@ -44,25 +46,29 @@ class Rounds(NamedTuple):
     anchor: Array  # where this round began
     began: Array  # and at which step
     count: Array
+    origin: tuple[Array, Duals]  # how the first round began
+    repeated: Array  # this is the second try
     over: Array  # the state's code is the run's ending, and not only this round's
 
 
 def has_kinks(task: Task) -> bool:
-    return getattr(task.method, "constrains", False) and rows_of.kink_rows(task.problem) > 0
+    return getattr(task.method, "constrains", False) and duals.kink_rows(task.problem) > 0
 
 
 def begin(task: Task, state: State) -> Rounds:
     problem, theta = task.problem, state.point.theta
-    zeros = jnp.zeros(rows_of.constraint_rows(problem) + rows_of.kink_rows(problem), theta.dtype)
-    size, no, count = jnp.where(theta == 0, 1, jnp.abs(theta)), jnp.bool_(False), jnp.int32(0)
+    zeros = jnp.zeros(duals.constraint_rows(problem) + duals.kink_rows(problem), theta.dtype)
+    size = jnp.maximum(jnp.abs(theta), jnp.where(task.theta0 == 0, 1, jnp.abs(task.theta0)))
     stiffness, excess = (jnp.array(value, theta.dtype) for value in (_FIRST_STIFFNESS, jnp.inf))
+    blank, no, count = Duals(zeros, zeros), jnp.bool_(False), jnp.int32(0)
     return Rounds(
-        Duals(zeros, zeros), stiffness, no, excess, size, size, theta, count, count, state.code >= 0
+        blank, stiffness, no, excess, size, size, theta, count, count, (theta, blank), no, state.code >= 0
     )
 
 
 def posed(task: Task, rounds: Rounds) -> Task:
-    return task._replace(problem=rows_of.posed(task.problem, rounds.duals), shown=task.problem)
+    reference = rounds.size * (rounds.count > 0)
+    return task._replace(problem=duals.posed(task.problem, rounds.duals, reference), shown=task.problem)
 
 
 def may_be_kinked(code: Array | int) -> Array | bool:
@@ -73,100 +79,138 @@ def look_for_kink(task: Task, state: State) -> State:
     return state._replace(code=jnp.where(kink.is_in_the_way(task.problem, state.point), KINKED, state.code))
 
 
+class _Standing(NamedTuple):
+    """The rows where the steps of a round have stopped."""
+
+    theta: Array
+    rows: Rows
+    multiplier: Array  # that their gaps call for
+    allowed: Array  # the gap that counts as none
+    excess: Array
+    closed: Array  # all the gaps at the state's own point do
+
+
+def revise_if_begun(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
+    """`revise`, unless there is no constraint and no kink has been met."""
+    if task.problem.constraints:
+        return revise(task, rounds, state)
+    begun = rounds.smoothing | (state.code == KINKED)
+    return when(
+        begun, lambda both: revise(task, *both), (rounds._replace(over=~begun & (state.code >= 0)), state)
+    )
+
+
 def revise(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
     """After the steps have stopped: start a new round, end the run, or leave the state to the certificate."""
-    problem, code, here, eps = task.problem, state.code, state.point.theta, task.problem.eps
-    # Newton's last step is too short to matter to theta, but stiff rows magnify it in their multipliers.
-    theta = jnp.where(code == NEAR, state.proposal, here)
-    rows = rows_of.rows_at(problem, rounds.duals, theta)
-    multiplier, gap = rows_of.updated(problem, rounds.duals, rows.value)
-    accuracy = jnp.maximum(_MARGIN * task.tol, ROUNDINGS * eps)
-    terms, rounding = _terms(rows, theta), ROUNDINGS * eps * _terms(rows, rounds.extent)
-    allowed = accuracy * terms + rounding + ROUNDINGS * eps * jnp.nan_to_num(jnp.abs(rows.value))
-    excess = _excess(gap, allowed)
-    gap_here = rows_of.updated(problem, rounds.duals, rows_of.values_at(problem, rounds.duals, here))[1]
-    closed = _excess(gap_here, allowed) <= 1
-
-    first, ended = (code == UNPOSED) | (code == KINKED), code >= 0
-    spent = (rounds.stiffness > eps**_STIFFEST) | (rounds.count >= _MOST_ROUNDS)
-    final = (code == Ending.BAD_START) | (code == OUT_OF_STEPS) | (state.steps >= task.max_steps)
-    wanted = ~(closed | spent | final)
-    stopped = ((code == NEAR) | (code == STUCK)) & (excess <= _STAGNANT * rounds.excess)
-    waits = wanted & (code == SLOW) & (state.steps - rounds.began < _PATIENCE)
-    renews = first | (wanted & (stopped | ended))
-
-    def renew(both: tuple[Rounds, State]) -> tuple[Rounds, State]:
-        # A loss that falls faster than the rows rise has run away. With stiffer ones it has a basin where it began.
-        lost = code == Ending.UNBOUNDED
-        there = jnp.where(lost, rounds.anchor, theta)
-        stiffer = jnp.where(
-            (excess <= 1) | ((excess <= _FAST * rounds.excess) & (rounds.excess < jnp.inf)), 1, _STIFFER
-        )
-        stiffness = jnp.where(first, _FIRST_STIFFNESS, rounds.stiffness * jnp.where(lost, _STIFFER, stiffer))
-        size, smoothing = (
-            jnp.maximum(jnp.abs(there), _FADING * rounds.size),
-            rounds.smoothing | (code == KINKED),
-        )
-        size = jnp.where(first | lost, rounds.size, size)
-        width = rows_of.natural_widths(problem, there, rows, size) / stiffness
-        kinks = rows_of.is_kink(problem, width)
-        keeps = lost | (first & ~kinks)
-        width = jnp.where(lost, rounds.duals.width / _STIFFER, jnp.where(kinks & ~smoothing, 0, width))
-        new = Rounds(
-            Duals(jnp.where(keeps, rounds.duals.multiplier, multiplier), width),
-            stiffness,
-            smoothing,
-            jnp.where(first | lost, jnp.inf, excess),
-            size,
-            jnp.maximum(rounds.extent, size),
-            there,
-            state.steps,
-            rounds.count + 1,
-            rounds.over,
-        )
-        fresh = driver.take_over(task, state)
-        assert fresh.watch is not None
-        watch = fresh.watch._replace(extent=new.extent)
-        return like(both, (new, fresh._replace(proposal=there, code=jnp.int32(GOING), watch=watch)))
-
-    def end(both: tuple[Rounds, State]) -> tuple[Rounds, State]:
-        kinks = rows_of.is_kink(problem, gap)
-        # Where a row says no more than that some parameters are zero, as the lasso's do, they are.
-        holds = (jnp.abs(gap) > 0) & (terms <= rounding)
-        zeroed = problem.clip(jnp.where(closed & jnp.any(holds & (rows.slopes != 0), axis=1), 0, here))
-        on_kink = jnp.any(
-            kinks
-            & (rounds.duals.width > 0)
-            & (jnp.abs(rows.value) <= allowed)
-            & (_terms(rows, rounds.extent) > 0)
-        )
-        broken = jnp.any(~kinks & (_violations(problem, rows.value) * accuracy**0.5 > allowed))
-        failure = jnp.where(broken, Ending.INFEASIBLE, Ending.STUCK)
-        failure = jnp.where(final & (code != Ending.BAD_START), Ending.UNFINISHED, failure)
-        ending = jnp.where(closed | (code == Ending.BAD_START) | (code == Ending.UNBOUNDED), code, failure)
-        ending = jnp.where((ending == Ending.MINIMUM) & on_kink, Ending.KINK, ending)
-        heading = jnp.where(ending == code, state.heading, 0)
-        new = state._replace(point=problem.expand(zeroed), code=ending, heading=heading)
-        if problem.constraints:
-            new = new._replace(violation=problem.violation(zeroed))
-        return like(both, (rounds._replace(over=jnp.bool_(True)), new))
+    now, code, ended = _standing(task, rounds, state), state.code, state.code >= 0
+    spent = (rounds.stiffness > task.problem.eps**_STIFFEST) | (rounds.count >= _MOST_ROUNDS)
+    able = ~now.closed & (code != Ending.BAD_START) & (state.steps < task.max_steps)
+    stopped = ((code == NEAR) | (code == STUCK)) & (now.excess < _STAGNANT * rounds.excess)
+    again = able & spent & ended & ~rounds.repeated & _is_broken(task, now)
+    renews = (code == UNPOSED) | (code == KINKED) | (able & ~spent & (stopped | ended)) | again
 
     assert state.watch is not None
-    reported = choose(ended, state.multipliers, rows_of.by_constraint(problem, multiplier))
-    rested = state._replace(code=jnp.int32(GOING), watch=state.watch.put_off(excess, jnp.bool_(False)))
+    waits = able & ~spent & (code == SLOW) & (state.steps - rounds.began < _PATIENCE)
+    rested = state._replace(code=jnp.int32(GOING), watch=state.watch.put_off(now.excess, jnp.bool_(False)))
+    reported = choose(ended, state.multipliers, duals.by_constraint(task.problem, now.multiplier))
     state = like(state, choose(waits, rested, state)._replace(multipliers=reported))
-    return when(ended & ~renews, end, when(renews, renew, (rounds, state)))
+    both = when(renews, lambda both: like(both, _renewed(task, *both, now, again)), (rounds, state))
+    return when(ended & ~renews, lambda both: like(both, _ended(task, *both, now)), both)
 
 
-def _terms(rows: Rows, size: Array) -> Array:
-    """How far each row moves when the parameters do so by these sizes."""
-    return dot(jnp.abs(rows.slopes.T), jnp.abs(size))
+def _standing(task: Task, rounds: Rounds, state: State) -> _Standing:
+    problem, here = task.problem, state.point.theta
+    # Newton's last step is too short to matter to theta, but stiff rows magnify it in their multipliers.
+    theta = jnp.where(state.code == NEAR, state.proposal, here)
+    rows = duals.rows_at(problem, rounds.duals, theta)
+    multiplier, gap = duals.updated(problem, rounds.duals, rows.value)
+    rounding = ROUNDINGS * problem.eps * (rows.moved_by(rounds.extent) + jnp.nan_to_num(jnp.abs(rows.value)))
+    allowed = _MARGIN * task.tol * rows.moved_by(theta) + rounding
+    gap_here = duals.updated(problem, rounds.duals, duals.values_at(problem, rounds.duals, here))[1]
+    excess = tolerance.share(gap, allowed)
+    return _Standing(theta, rows, multiplier, allowed, excess, tolerance.share(gap_here, allowed) <= 1)
 
 
-def _excess(gap: Array, allowed: Array) -> Array:
-    return jnp.max(jnp.where(gap == 0, 0, ratio(jnp.abs(gap), allowed, jnp.inf)))
+def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Array) -> tuple[Rounds, State]:
+    first, kinks = (state.code == UNPOSED) | (state.code == KINKED), duals.is_kink(task.problem, now.allowed)
+    fast = (now.excess <= 1) | ((now.excess <= _FAST * rounds.excess) & (rounds.excess < jnp.inf))
+    stiffness = jnp.where(first, _FIRST_STIFFNESS, rounds.stiffness * jnp.where(fast, 1, _STIFFER))
+    size = jnp.maximum(jnp.abs(now.theta), jnp.where(first, rounds.extent, _FADING * rounds.size))
+    smoothing = rounds.smoothing | (state.code == KINKED)
+    width = duals.natural_widths(task.problem, now.theta, now.rows, size) / stiffness
+    # Where the gaps stay, the loss may have gone flat, and the rows must stiffen all the same.
+    width = jnp.where(first | (now.excess < _STAGNANT * rounds.excess), width, rounds.duals.width / _STIFFER)
+    own = Duals(
+        jnp.where(first & ~kinks, rounds.duals.multiplier, now.multiplier), only(smoothing | ~kinks, width)
+    )
+    onwards = rounds._replace(
+        duals=own,
+        stiffness=stiffness,
+        smoothing=smoothing,
+        excess=jnp.where(first, jnp.inf, now.excess),
+        size=size,
+        extent=jnp.maximum(rounds.extent, size),
+        anchor=now.theta,
+        origin=choose(first, (now.theta, own), rounds.origin),
+    )
+
+    def stiffened(theta: Array, earlier: Duals, stiffness: Array | float, factor: float) -> Rounds:
+        stiffer = earlier._replace(width=earlier.width / factor)
+        return rounds._replace(duals=stiffer, stiffness=stiffness * factor, excess=jnp.inf, anchor=theta)
+
+    # A loss that falls faster than the rows rise has run away. With stiffer ones it has a basin where it began.
+    back = stiffened(rounds.anchor, rounds.duals, rounds.stiffness, _STIFFER)
+    # Soft rows may have let theta stray to where no step leads back to the constraints.
+    anew = stiffened(*rounds.origin, _FIRST_STIFFNESS, _SECOND_TRY)._replace(
+        repeated=again, size=rounds.extent
+    )
+    new = choose(again, anew, choose(state.code == Ending.UNBOUNDED, back, onwards))
+    fresh = driver.take_over(task, state)
+    assert fresh.watch is not None
+    watch = fresh.watch._replace(extent=new.extent)
+    return (
+        new._replace(began=state.steps, count=jnp.where(again, 1, rounds.count + 1)),
+        fresh._replace(proposal=new.anchor, code=jnp.int32(GOING), watch=watch),
+    )
 
 
-def _violations(problem: Problem, value: Array) -> Array:
-    lower, upper = rows_of.limits(problem, value)
-    return jnp.maximum(lower - value, value - upper)
+def _ended(task: Task, rounds: Rounds, state: State, now: _Standing) -> tuple[Rounds, State]:
+    problem, code, rows, here = task.problem, state.code, now.rows, state.point.theta
+    lower, upper = duals.limits(problem, rows.value)
+    tight = (rounds.duals.width > 0) & (
+        jnp.minimum(*jnp.abs(rows.value - jnp.stack([lower, upper]))) <= now.allowed
+    )
+    # Where a row says no more than that some parameters are zero, as the lasso's do, they are.
+    zeroes = tight & (rows.moved_by(here) <= now.allowed)
+    theta = problem.clip(jnp.where(now.closed & jnp.any(zeroes & (rows.slopes != 0), axis=1), 0, here))
+    on_kink = jnp.any(tight & duals.is_kink(problem, tight) & jnp.any(rows.slopes != 0, axis=0))
+    endings = (
+        (now.closed & (code == Ending.MINIMUM) & on_kink, Ending.KINK),
+        (now.closed | (code == Ending.BAD_START), code),
+        (state.steps >= task.max_steps, Ending.UNFINISHED),
+        (_is_broken(task, now) & (code != Ending.UNBOUNDED), Ending.INFEASIBLE),
+    )
+    ending = first_that_applies(endings, Ending.STUCK)
+    theta = jnp.where((code == Ending.UNBOUNDED) & ~now.closed, rounds.anchor, theta)
+    if (
+        not problem.constraints
+    ):  # a failure keeps the best point, and rounding the kinks off may have led uphill
+        before, after = lax.map(problem.loss, jnp.stack([rounds.origin[0], theta]))
+        theta = jnp.where(
+            (status_of(ending) != Status.CONVERGED) & ~(after <= before), rounds.origin[0], theta
+        )
+    state = state._replace(
+        point=problem.expand(theta),
+        code=ending,
+        heading=jnp.where(ending == code, state.heading, 0),
+        multipliers=tuple(jnp.where(now.closed, each, jnp.nan) for each in state.multipliers),
+        violation=problem.violation(theta) if problem.constraints else None,
+    )
+    return rounds._replace(over=jnp.bool_(True)), state
+
+
+def _is_broken(task: Task, now: _Standing) -> Array:
+    """Whether a constraint is missed by half of the digits that are asked for, which is more than a stall."""
+    lower, upper = duals.limits(task.problem, value := now.rows.value)
+    missed = jnp.maximum(lower - value, value - upper) * task.tol**0.5 > now.allowed
+    return jnp.any(missed & ~duals.is_kink(task.problem, missed))

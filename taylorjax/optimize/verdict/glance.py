@@ -100,7 +100,7 @@ def _from_matrix(problem: Problem, point: Point, tol: Array) -> tuple[Curvature,
     free, whole = problem.free(point), point.hessian
     h, factor = only_block(free, whole), cholesky(restrict(whole, free))
     newton = -factor.solve(problem.slope(point))
-    drag = tolerance.drag(point.theta, h)
+    drag = problem.coarsened(tolerance.drag(point.theta, h))
     curvature = Curvature(point.gradient, jnp.abs(diagonal(h)), drag, newton, None, whole)
     return curvature, clearly_definite(factor, problem.eps), lambda v: dot(h, v), factor.solve
 

@@ -26,6 +26,8 @@ _UNSEEN = 64
 _FOLLOWED = 3
 # A walk needs the loss to this share of itself.
 _BLURRED = 0.01
+# A minimum of zero rounds below it by at most this share of the noise, which is four deviations.
+_BELOW_ZERO = 0.25
 
 
 class Findings(NamedTuple):
@@ -73,7 +75,9 @@ def inspect(problem: Problem, point: Point, curvature: Curvature, tol: Array) ->
     stepped = jax.tree.map(lambda rows: rows[-1], path)
     steady = tolerance.polished(jnp.sqrt(ratio(gains_left[0], gain)), gain, point.loss, tol, problem.eps)
     # This much gradient is left when each parameter is as near to its best value as floats allow.
-    rounding = ROUNDINGS * curvature.diagonal * tolerance.grain(theta, problem.eps)
+    rounding = (
+        ROUNDINGS * curvature.diagonal * tolerance.grain(problem.coarsened(jnp.abs(theta)), problem.eps)
+    )
     rounded = jnp.all(jnp.abs(problem.slope(point)) <= rounding)
     stationary = (excess <= 1) & (steady | rounded) & jnp.all(jnp.isfinite(curvature.diagonal))
     # A weak curvature may be that of a curved valley's wall, so no slope along it is small enough.
@@ -115,13 +119,21 @@ def inspect(problem: Problem, point: Point, curvature: Curvature, tol: Array) ->
         & problem.usable(stepped)
     )
     better = jnp.where(descends, lowest.lowest, jnp.where(polishes, stepped.theta, theta))
-    # Far down a bottomless valley, rounding theta blurs the whole of the loss, and no walk can see further.
-    blur = problem.eps**BLUR * dot(curvature.diagonal * theta, theta)
-    blurred = jnp.maximum(measured.loss, blur) > -_BLURRED * point.loss
-    bottomless = (lowest.loss == -jnp.inf) | ((point.loss < 0) & blurred & ~descends)
+    bottomless = (lowest.loss == -jnp.inf) | (
+        _is_blurred(problem, point, curvature, measured.loss) & ~descends
+    )
     minimum = stationary & ~(descends | runs_off | plateau | concave | bottomless)
     saddle = stationary & descends
     return Findings(minimum, saddle, plateau, bottomless, heading.astype(jnp.int8), better, excess, step)
+
+
+def _is_blurred(problem: Problem, point: Point, curvature: Curvature, noise: Array) -> Array:
+    """Far down a bottomless valley, rounding theta blurs the whole of the loss, and no walk can see further."""
+    theta = point.theta
+    blur = problem.eps**BLUR * dot(curvature.diagonal * theta, theta)
+    far = problem.reference is None or jnp.any(jnp.abs(theta) > 2**FAR * problem.reference)
+    noise = jnp.where(point.loss < -_BELOW_ZERO * noise, noise, 0)
+    return far & (point.loss < 0) & (jnp.maximum(noise, blur) > -_BLURRED * point.loss)
 
 
 def _is_descent(problem: Problem, point: Point, ray: Ray) -> Array:
@@ -184,10 +196,11 @@ def _walk_both_ways(
 
     def explain(_: tuple) -> tuple:
         shrunk = jnp.where(running, nudge(theta.dtype) * theta, theta)
-        bends, underflows, loss = compare(
-            problem.function, problem.clip(jnp.stack([theta, theta + onwards, shrunk]))
-        )
-        loss = problem.total(loss) + sum(penalty(problem.clip(shrunk)) for _, penalty in problem.penalties)
+        points = problem.clip(jnp.stack([theta, theta + onwards, shrunk]))
+        bends, underflows, value = compare(problem.function, points)
+        loss = problem.total(value)
+        for function, penalty in problem.penalties:
+            bends, loss = bends | compare(function, points)[0], loss + penalty(points[-1])
         # A loss that ignores the length of theta is level outwards only, but also right up to zero.
         return bends & ~(loss <= point.loss + margin), underflows
 

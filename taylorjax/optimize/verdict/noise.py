@@ -73,7 +73,7 @@ def measure(problem: Problem, point: Point, curvature: Curvature) -> Noise:
         return like(carry, (jnp.where(widen, _WIDER * wanted, wanted), jnp.any(widen), losses, gradients))
 
     first = _spacing(problem) * jnp.maximum(
-        jnp.abs(theta), jnp.minimum(ratio(jnp.abs(point.gradient), h), widest)
+        problem.coarsened(jnp.abs(theta)), jnp.minimum(ratio(jnp.abs(point.gradient), h), widest)
     )
     blank = jnp.zeros(_POINTS, point.loss.dtype), jnp.zeros((_POINTS, theta.size), theta.dtype)
     start = only(free, first), jnp.bool_(True), *blank

@@ -158,3 +158,12 @@ def test_a_line_through_timestamps_that_floats_barely_tell_apart(dtype, first, g
         hidden = 2 * np.spacing(abs(np.asarray(fit.theta[0]))) / x.astype(float).std()
         slope = np.polyfit(x.astype(float) - first, y, 1)[0]
         assert fit.theta[1] == pytest.approx(slope, rel=0.03, abs=hidden)
+
+
+def test_a_minimum_of_zero_that_rounds_below_zero_is_not_unbounded():
+    rng = np.random.default_rng(0)
+    fits = [
+        tj.minimize(lambda t, a: t.sum() ** 2 - 2 * a * t.sum() + a * a, rng.normal(size=2), (a,))
+        for a in rng.normal(size=20)
+    ]
+    assert any(fit.loss < 0 for fit in fits) and all(fit.success for fit in fits)
