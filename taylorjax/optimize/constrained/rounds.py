@@ -44,7 +44,6 @@ class Rounds(NamedTuple):
     size: Array  # of each parameter, lately
     extent: Array  # the largest that it has been
     anchor: Array  # where this round began
-    began: Array  # and at which step
     count: Array
     origin: tuple[Array, Duals]  # how the first round began
     repeated: Array  # this is the second try
@@ -61,9 +60,7 @@ def begin(task: Task, state: State) -> Rounds:
     size = jnp.maximum(jnp.abs(theta), jnp.where(task.theta0 == 0, 1, jnp.abs(task.theta0)))
     stiffness, excess = (jnp.array(value, theta.dtype) for value in (_FIRST_STIFFNESS, jnp.inf))
     blank, no, count = Duals(zeros, zeros), jnp.bool_(False), jnp.int32(0)
-    return Rounds(
-        blank, stiffness, no, excess, size, size, theta, count, count, (theta, blank), no, state.code >= 0
-    )
+    return Rounds(blank, stiffness, no, excess, size, size, theta, count, (theta, blank), no, state.code >= 0)
 
 
 def posed(task: Task, rounds: Rounds) -> Task:
@@ -109,11 +106,8 @@ def revise(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
     again = able & spent & ended & ~rounds.repeated & _is_broken(task, now)
     renews = (code == UNPOSED) | (code == KINKED) | (able & ~spent & (stopped | ended)) | again
 
-    assert state.watch is not None
-    waits = able & ~spent & (code == SLOW) & (state.steps - rounds.began < _PATIENCE)
-    rested = state._replace(code=jnp.int32(GOING), watch=state.watch.put_off(now.excess, jnp.bool_(False)))
     reported = choose(ended, state.multipliers, duals.by_constraint(task.problem, now.multiplier))
-    state = like(state, choose(waits, rested, state)._replace(multipliers=reported))
+    state = like(state, state._replace(multipliers=reported))
     both = when(renews, lambda both: like(both, _renewed(task, *both, now, again)), (rounds, state))
     return when(ended & ~renews, lambda both: like(both, _ended(task, *both, now)), both)
 
@@ -167,9 +161,9 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
     new = choose(again, anew, choose(state.code == Ending.UNBOUNDED, back, onwards))
     fresh = driver.take_over(task, state)
     assert fresh.watch is not None
-    watch = fresh.watch._replace(extent=new.extent)
+    watch = fresh.watch._replace(extent=new.extent, wait=jnp.int32(_PATIENCE))
     return (
-        new._replace(began=state.steps, count=jnp.where(again, 1, rounds.count + 1)),
+        new._replace(count=jnp.where(again, 1, rounds.count + 1)),
         fresh._replace(proposal=new.anchor, code=jnp.int32(GOING), watch=watch),
     )
 
