@@ -1,6 +1,7 @@
 import importlib
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from scipy import integrate, optimize
@@ -95,3 +96,24 @@ def test_halleys_step_triples_the_digits(script):
     h = 8 + 12 * halley.MINIMUM
     assert newton[3] / newton[2] ** 2 == pytest.approx(12 / (2 * h), rel=0.05)
     assert third[2] / third[1] ** 3 == pytest.approx((12 / (2 * h)) ** 2, rel=0.15)
+
+
+def test_the_garch_fit_is_slsqps(script):
+    garch = script("garch")
+    calm, explosive = garch.main()
+    returns = garch.simulate(0.05, 0.28, 0.75)
+    loss = jax.jit(
+        lambda x: garch.negative_log_likelihood(dict(zip(explosive.names, x, strict=True)), returns) / 1e3
+    )
+    limit = optimize.LinearConstraint([1, 1, 0], ub=1)
+    referee = optimize.minimize(
+        loss, [0.1, 0.8, 0.1], method="SLSQP", bounds=[(0.01, 1)] * 3, constraints=limit, tol=1e-13
+    )
+    np.testing.assert_allclose(list(explosive.theta.values()), referee.x, rtol=1e-4)
+    assert explosive.multipliers[0] < 0 == calm.multipliers[0]
+
+
+def test_the_lasso_path_is_scikit_learns(script):
+    path, referee = script("lasso_path").main()
+    assert path.success.all()
+    np.testing.assert_allclose(path.theta, referee, rtol=1e-5, atol=0)

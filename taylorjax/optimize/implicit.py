@@ -51,22 +51,24 @@ def _solve_jvp(rows: int, primals: tuple, tangents: tuple) -> tuple[Outcome, Out
         carried = jnp.where(free, 0, jnp.where(on_lower, _dense(change.lower), _dense(change.upper)))
 
     own = _direct(problem.function, change.function, problem.total, theta, carried)
-    loss, pull, slack = own.loss, own.gradient, []
-    for each, moved in zip(problem.constraints, change.constraints, strict=True):
+    loss, pull = own.loss, own.gradient
+    slack: list[Array] = []
+    for each, moved, multiplier in zip(
+        problem.constraints, change.constraints, outcome.multipliers, strict=True
+    ):
         direct = _direct(each.function, moved.function, each.weighed, theta, carried)
-        limit = jnp.where(each.multiplier > 0, _dense(moved.upper), _dense(moved.lower))
+        limit = jnp.where(multiplier > 0, _dense(moved.upper), _dense(moved.lower))
         loss += (direct.loss - each.weighed(limit)).astype(loss.dtype)
         pull, slack = pull + direct.gradient, [*slack, limit - direct.value]
-    gradient, multipliers = jnp.zeros_like(theta), ()
     if slack:
         response, forces = _solve_on_surface(problem, theta, free, -only(free, pull), jnp.concatenate(slack))
-        multipliers = by_constraint(problem, forces)
     else:
-        response = _solve_hessian(problem, theta, free, -only(free, pull))
+        response, forces = _solve_hessian(problem, theta, free, -only(free, pull)), jnp.zeros(0)
+    gradient = jnp.zeros_like(theta)
     if slack or free is not None:
-        gradient = only(
-            None if slack else ~free, own.gradient + _linear_product(plain, theta, None)(response)
-        )
+        gradient = own.gradient + _linear_product(plain, theta, None)(response)
+    if not slack and free is not None:
+        gradient = only(~free, gradient)
 
     # An unconverged run solves no equation, so it has no derivative; nor has the path that a run took.
     solved = (outcome.ending == Ending.MINIMUM) | (outcome.ending == Ending.ROOT)
@@ -80,7 +82,7 @@ def _solve_jvp(rows: int, primals: tuple, tangents: tuple) -> tuple[Outcome, Out
         loss=known.astype(loss.dtype) * loss,
         gradient=known * gradient,
         trace=trace,
-        multipliers=tuple(known * each for each in multipliers),
+        multipliers=tuple(known * each for each in by_constraint(problem, forces)),
     )
 
 

@@ -107,7 +107,9 @@ class Problem:
         return Point(theta, *_summed(self._hessians(self.terms, theta)))
 
     def _hessians(self, terms: list, theta: Array) -> list[tuple]:
-        return [derivatives.hessian(*term, theta, (self.lower, self.upper)) for term in terms]
+        return [
+            derivatives.hessian(function, term, theta, (self.lower, self.upper)) for function, term in terms
+        ]
 
     def with_hessian(self, point: Point) -> Point:
         return point._replace(hessian=self.expand_twice(point.theta).hessian)

@@ -43,7 +43,7 @@ def hides_singularities(function: Frozen) -> bool:
 def with_absorbing_zeros(fn: Callable, *args: object) -> Any:
     """`fn(*args)`, where 0 · ∞, 0 · NaN and 0 / 0 are zero."""
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return jax.tree.structure(shapes).unflatten(_run(program, jax.tree.leaves(args)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _run(program, jax.tree.leaves(args)))
 
 
 def _run(program: ClosedJaxpr, operands: Sequence) -> list:

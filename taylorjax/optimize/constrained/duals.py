@@ -15,8 +15,13 @@ from jax import Array
 
 from taylorjax.optimize.linalg.dense import diagonal, dot, ratio
 from taylorjax.optimize.problem import Problem, constraint_gap, only
-from taylorjax.program import derivatives, kinks
+from taylorjax.program import derivatives
 from taylorjax.program.freezing import Frozen
+from taylorjax.program.kinks import smoothing
+from taylorjax.program.kinks.smoothing import Smoothed
+
+# The multiplier of a kink that theta is exactly on. With a half, a symmetric ridge could pass for a minimum.
+_UNDECIDED = (5**0.5 - 1) / 2
 
 
 class Duals(NamedTuple):
@@ -24,13 +29,15 @@ class Duals(NamedTuple):
 
     multiplier: Array
     width: Array  # a kink's is 0 while it is left as it is
+    sign: Array  # of a kink
 
 
 class Rows(NamedTuple):
     """The rows near a point."""
 
     value: Array  # a constraint's, or a kink's switch
-    slopes: Array  # one column for each row
+    slopes: Array  # one column for each row, with zeros for those that are not finite
+    singular: Array  # some of a constraint's are not
 
     def moved_by(self, sizes: Array) -> Array:
         """How far each row may move when the parameters do so by these sizes."""
@@ -42,7 +49,7 @@ def constraint_rows(problem: Problem) -> int:
 
 
 def kink_rows(problem: Problem) -> int:
-    return sum(map(kinks.count, _functions(problem)))
+    return sum(map(smoothing.count, _functions(problem)))
 
 
 def posed(problem: Problem, duals: Duals, reference: Array) -> Problem:
@@ -51,7 +58,7 @@ def posed(problem: Problem, duals: Duals, reference: Array) -> Problem:
     constraints = (
         dataclasses.replace(each, function=other, multiplier=multiplier, width=width)
         for each, other, multiplier, width in zip(
-            problem.constraints, others, *(by_constraint(problem, row) for row in duals), strict=True
+            problem.constraints, others, *(by_constraint(problem, row) for row in duals[:2]), strict=True
         )
     )
     return dataclasses.replace(
@@ -69,13 +76,24 @@ def values_at(problem: Problem, duals: Duals, theta: Array) -> Array:
     return jnp.concatenate([function(theta) for function in _of_rows(problem, duals)])
 
 
+def signs_at(problem: Problem, duals: Duals, theta: Array) -> Array:
+    of_kinks = (each.signs(theta) for each in _smoothed(problem, duals)[1])
+    return jnp.concatenate([duals.sign[: constraint_rows(problem)], *of_kinks])
+
+
 def rows_at(problem: Problem, duals: Duals, theta: Array) -> Rows:
-    values, slopes = zip(
+    values, parts = zip(
         *(derivatives.jacobian(each, theta) for each in _of_rows(problem, duals)), strict=True
     )
-    movable = None if problem.lower is None else (problem.lower < problem.upper)[:, None]
+    movable = (
+        None
+        if problem.lower is None or problem.upper is None
+        else jnp.not_equal(problem.lower, problem.upper)[:, None]
+    )
+    slopes = only(movable, jnp.hstack(parts))
+    finite = jnp.isfinite(slopes)
     return Rows(
-        jnp.concatenate(values), only(movable, jnp.nan_to_num(jnp.hstack(slopes), posinf=0, neginf=0))
+        jnp.concatenate(values), only(finite, slopes), ~jnp.all(finite[:, : constraint_rows(problem)])
     )
 
 
@@ -95,13 +113,15 @@ def is_kink(problem: Problem, like: Array) -> Array:
 
 def updated(problem: Problem, duals: Duals, value: Array) -> tuple[Array, Array]:
     """The multipliers that these values call for, and the gaps: each multiplier's change, times its width."""
-    (multiplier, width), kink = duals, is_kink(problem, value)
+    (multiplier, width, _), kink = duals, is_kink(problem, value)
     of_kink = jnp.clip(value, -multiplier * width, (1 - multiplier) * width)
-    gap = jnp.where(kink, jnp.nan_to_num(of_kink), constraint_gap(value, *limits(problem, value), *duals))
+    gap = jnp.where(
+        kink, jnp.nan_to_num(of_kink), constraint_gap(value, *limits(problem, value), multiplier, width)
+    )
     new = jnp.where(gap == -multiplier * width, 0, multiplier + ratio(gap, width))
     new = jnp.where(kink & (gap == (1 - multiplier) * width), 1, new)
     # A kink that has no width yet gets the multiplier of the side that it is on, with which it is exact.
-    return jnp.where(kink & (width == 0), (1 + jnp.sign(jnp.nan_to_num(value))) / 2, new), gap
+    return jnp.where(kink & (width == 0), jnp.where(value == 0, _UNDECIDED, value > 0), new), gap
 
 
 def natural_widths(problem: Problem, theta: Array, rows: Rows, size: Array) -> Array:
@@ -136,17 +156,16 @@ def _functions(problem: Problem) -> list[Frozen]:
     return [problem.function, *(each.function for each in problem.constraints)]
 
 
-def _smoothed(problem: Problem, duals: Duals) -> tuple[list[Frozen], list[Frozen]]:
-    """The loss and the constraints with their kinks rounded off, and the switches of those that have any."""
-    functions, switches, first = _functions(problem), [], constraint_rows(problem)
+def _smoothed(problem: Problem, duals: Duals) -> tuple[list[Frozen], list[Smoothed]]:
+    """The loss and the constraints with their kinks rounded off, and more about those that have any."""
+    functions, kinked, first = _functions(problem), [], constraint_rows(problem)
     for index, function in enumerate(functions):
-        if size := kinks.count(function):
-            functions[index], own = kinks.smoothed(function, *(row[first : first + size] for row in duals))
-            switches.append(own)
-            first += size
-    return functions, switches
+        if size := smoothing.count(function):
+            kinked.append(smoothing.smoothed(function, *(row[first : first + size] for row in duals)))
+            functions[index], first = kinked[-1].value, first + size
+    return functions, kinked
 
 
 def _of_rows(problem: Problem, duals: Duals) -> list[Frozen]:
-    functions, switches = _smoothed(problem, duals)
-    return [*functions[1:], *switches]
+    functions, kinked = _smoothed(problem, duals)
+    return [*functions[1:], *(each.switches for each in kinked)]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from taylorjax.optimize import driver
 from taylorjax.optimize.constrained import duals
@@ -15,6 +16,8 @@ from taylorjax.optimize.methods.protocol import GOING, NEAR, SLOW, STUCK
 from taylorjax.optimize.problem import only
 from taylorjax.optimize.verdict import kink, tolerance
 from taylorjax.optimize.verdict.status import Ending, Status, status_of
+from taylorjax.optimize.verdict.walk import huge
+from taylorjax.program.guards import moved_a_little
 
 # Rows start this many times as stiff as the loss: enough to guide the steps, too little to make a narrow valley.
 _FIRST_STIFFNESS = 100.0
@@ -44,7 +47,7 @@ class Rounds(NamedTuple):
     size: Array  # of each parameter, lately
     extent: Array  # the largest that it has been
     anchor: Array  # where this round began
-    count: Array
+    number: Array
     origin: tuple[Array, Duals]  # how the first round began
     repeated: Array  # this is the second try
     over: Array  # the state's code is the run's ending, and not only this round's
@@ -59,12 +62,12 @@ def begin(task: Task, state: State) -> Rounds:
     zeros = jnp.zeros(duals.constraint_rows(problem) + duals.kink_rows(problem), theta.dtype)
     size = jnp.maximum(jnp.abs(theta), jnp.where(task.theta0 == 0, 1, jnp.abs(task.theta0)))
     stiffness, excess = (jnp.array(value, theta.dtype) for value in (_FIRST_STIFFNESS, jnp.inf))
-    blank, no, count = Duals(zeros, zeros), jnp.bool_(False), jnp.int32(0)
+    blank, no, count = Duals(zeros, zeros, zeros + 1), jnp.bool_(False), jnp.int32(0)
     return Rounds(blank, stiffness, no, excess, size, size, theta, count, (theta, blank), no, state.code >= 0)
 
 
 def posed(task: Task, rounds: Rounds) -> Task:
-    reference = rounds.size * (rounds.count > 0)
+    reference = rounds.size * (rounds.number > 0)
     return task._replace(problem=duals.posed(task.problem, rounds.duals, reference), shown=task.problem)
 
 
@@ -100,7 +103,7 @@ def revise_if_begun(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, S
 def revise(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
     """After the steps have stopped: start a new round, end the run, or leave the state to the certificate."""
     now, code, ended = _standing(task, rounds, state), state.code, state.code >= 0
-    spent = (rounds.stiffness > task.problem.eps**_STIFFEST) | (rounds.count >= _MOST_ROUNDS)
+    spent = (rounds.stiffness > task.problem.eps**_STIFFEST) | (rounds.number >= _MOST_ROUNDS)
     able = ~now.closed & (code != Ending.BAD_START) & (state.steps < task.max_steps)
     stopped = ((code == NEAR) | (code == STUCK)) & (now.excess < _STAGNANT * rounds.excess)
     again = able & spent & ended & ~rounds.repeated & _is_broken(task, now)
@@ -134,9 +137,12 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
     width = duals.natural_widths(task.problem, now.theta, now.rows, size) / stiffness
     # Where the gaps stay, the loss may have gone flat, and the rows must stiffen all the same.
     width = jnp.where(first | (now.excess < _STAGNANT * rounds.excess), width, rounds.duals.width / _STIFFER)
+    multiplier = jnp.where(first & ~kinks, rounds.duals.multiplier, now.multiplier)
     own = Duals(
-        jnp.where(first & ~kinks, rounds.duals.multiplier, now.multiplier), only(smoothing | ~kinks, width)
+        multiplier, only(smoothing | ~kinks, width), duals.signs_at(task.problem, rounds.duals, now.theta)
     )
+    # The start is only a guess, so it may leave a point such as the tip of a norm.
+    theta = jnp.where(first & now.rows.singular, task.problem.clip(moved_a_little(now.theta)), now.theta)
     onwards = rounds._replace(
         duals=own,
         stiffness=stiffness,
@@ -144,13 +150,15 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
         excess=jnp.where(first, jnp.inf, now.excess),
         size=size,
         extent=jnp.maximum(rounds.extent, size),
-        anchor=now.theta,
-        origin=choose(first, (now.theta, own), rounds.origin),
+        anchor=theta,
+        origin=choose(first, (theta, own), rounds.origin),
     )
 
-    def stiffened(theta: Array, earlier: Duals, stiffness: Array | float, factor: float) -> Rounds:
+    def stiffened(theta: Array, earlier: Duals, stiffness: ArrayLike, factor: float) -> Rounds:
         stiffer = earlier._replace(width=earlier.width / factor)
-        return rounds._replace(duals=stiffer, stiffness=stiffness * factor, excess=jnp.inf, anchor=theta)
+        return rounds._replace(
+            duals=stiffer, stiffness=jnp.multiply(stiffness, factor), excess=jnp.array(jnp.inf), anchor=theta
+        )
 
     # A loss that falls faster than the rows rise has run away. With stiffer ones it has a basin where it began.
     back = stiffened(rounds.anchor, rounds.duals, rounds.stiffness, _STIFFER)
@@ -158,12 +166,13 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
     anew = stiffened(*rounds.origin, _FIRST_STIFFNESS, _SECOND_TRY)._replace(
         repeated=again, size=rounds.extent
     )
-    new = choose(again, anew, choose(state.code == Ending.UNBOUNDED, back, onwards))
+    new = choose(again, anew, choose(_has_run_away(state), back, onwards))
     fresh = driver.take_over(task, state)
     assert fresh.watch is not None
-    watch = fresh.watch._replace(extent=new.extent, wait=jnp.int32(_PATIENCE))
+    # The step to the anchor is no drift.
+    watch = fresh.watch._replace(extent=new.extent, wait=jnp.int32(_PATIENCE), drift=jnp.int32(-1))
     return (
-        new._replace(count=jnp.where(again, 1, rounds.count + 1)),
+        new._replace(number=jnp.where(again, 1, rounds.number + 1)),
         fresh._replace(proposal=new.anchor, code=jnp.int32(GOING), watch=watch),
     )
 
@@ -182,10 +191,10 @@ def _ended(task: Task, rounds: Rounds, state: State, now: _Standing) -> tuple[Ro
         (now.closed & (code == Ending.MINIMUM) & on_kink, Ending.KINK),
         (now.closed | (code == Ending.BAD_START), code),
         (state.steps >= task.max_steps, Ending.UNFINISHED),
-        (_is_broken(task, now) & (code != Ending.UNBOUNDED), Ending.INFEASIBLE),
+        (_is_broken(task, now) & ~_has_run_away(state), Ending.INFEASIBLE),
     )
     ending = first_that_applies(endings, Ending.STUCK)
-    theta = jnp.where((code == Ending.UNBOUNDED) & ~now.closed, rounds.anchor, theta)
+    theta = jnp.where(_has_run_away(state) & ~now.closed, rounds.anchor, theta)
     if (
         not problem.constraints
     ):  # a failure keeps the best point, and rounding the kinks off may have led uphill
@@ -201,6 +210,10 @@ def _ended(task: Task, rounds: Rounds, state: State, now: _Standing) -> tuple[Ro
         violation=problem.violation(theta) if problem.constraints else None,
     )
     return rounds._replace(over=jnp.bool_(True)), state
+
+
+def _has_run_away(state: State) -> Array:
+    return (state.code == Ending.UNBOUNDED) | (state.point.loss < -huge(state.point.loss.dtype))
 
 
 def _is_broken(task: Task, now: _Standing) -> Array:

@@ -35,7 +35,7 @@ def is_in_the_way(problem: Problem, point: Point) -> Array:
     size = dot(jnp.abs(way), jnp.abs(theta))
     size = jnp.where(size > 0, size, 1)
 
-    def finest(at: Array) -> Array:
+    def finest(at: Array | int) -> Array:
         # Any finer, and a smooth slope's rise would be mostly rounding.
         return problem.eps**0.5 * (size + jnp.abs(at))
 

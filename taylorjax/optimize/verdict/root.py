@@ -35,6 +35,7 @@ def _factors(problem: Problem, theta: Array) -> Array:
 def is_root(problem: Problem, theta: Array, tol: Array) -> tuple[Array, Array]:
     """Whether no residual is more than rounding, or than a change of `tol` in theta explains; and the largest."""
     problem, theta = lax.stop_gradient((problem, theta))
+    assert problem.root is not None
     residuals, slopes = problem.jacobian(theta)
     slopes = jnp.nan_to_num(slopes, posinf=0, neginf=0)
     drag = tolerance.drag(theta, jnp.dot(slopes, slopes.T, precision="highest"))

@@ -140,3 +140,18 @@ def test_missing_cells_under_a_mask():
     fit = tj.minimize(lambda b: jnp.where(np.isnan(gaps), 0, jnp.abs(gaps - X @ b)).sum(), np.zeros(4))
     known = ~np.isnan(gaps)
     assert fit.success and fit.loss == pytest.approx(2 * least_pinball(X[known], Y[known], 0.5), rel=1e-9)
+
+
+def test_a_slight_ridge_at_the_start_is_left():
+    fit = tj.minimize(lambda x: jnp.abs(x[0] - 1) + x[1] ** 2 - 1e-3 * jnp.maximum(x[1], -x[1]), [0, 0])
+    assert fit.success
+    np.testing.assert_allclose(np.abs(fit.theta), [1, 5e-4], rtol=1e-7)
+
+
+def test_a_where_keeps_its_sense_exactly_on_the_kink():
+    def loss(m, y):
+        return -jnp.where(y < m, y - m, m - y).sum()
+
+    for y in np.random.default_rng(0).integers(20, size=(10, 9)):
+        fit = tj.minimize(loss, y[0], (y,))
+        assert fit.success and fit.theta == pytest.approx(np.median(y), abs=1e-8)
