@@ -23,7 +23,7 @@ __all__ = ["approximations", "convergence", "importance", "learning_curves", "pa
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, in the order of the statuses.
 _OUTCOMES = [*(status.name.lower().replace("_", " ") for status in Status), "cycling"]
-_STATUS_COLOURS = ["#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#009E73", "#555555", "#8C510A"]
+_STATUS_COLOURS = ["#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#009E73", "#555555", "#56B4E9", "#8C510A"]
 _LONGEST_LABEL = 40
 
 

@@ -66,7 +66,7 @@ def test_a_sweep_by_status():
     (mesh,) = plot.sweep(swept, "nu", "start").collections
     assert (
         mesh.get_array().tolist()
-        == np.where(swept.results.cycling, 6, swept.results.status)[[1, 2, 0]].tolist()
+        == np.where(swept.results.cycling, len(tj.Status), swept.results.status)[[1, 2, 0]].tolist()
     )
     assert plot.sweep(tj.sweep(lambda x: x, x=np.geomspace(1e-4, 1, 9))).get_xscale() == "log"
     with pytest.raises(ValueError, match="'mu' must be a grid"):

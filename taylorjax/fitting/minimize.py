@@ -1,6 +1,7 @@
 """`minimize`, `least_squares` and `root`: check the arguments and hand them to the driver."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -176,7 +177,9 @@ def _fit(
     )
     eps = max(float(np.finfo(dtype).eps) for dtype in dtypes)
     problem = Problem(differentiable(function), lower, upper, eps, limited)
-    problem = evened(problem, inside) if root else problem
+    if root:
+        with _usual_promotion():
+            problem = evened(problem, inside)
     tol = default_tolerance(eps) if tol is None else tol
     tol, tol_valid = check_traceable(
         "tol", tol, layout.dtype, **{"above" if read else "at_least": 0}, at_most=0.1
@@ -191,8 +194,7 @@ def _fit(
     for each in read.values():
         valid &= each.valid
     task = Task(problem, ready, getattr(ready, "opening", None), inside, tol, max_steps, valid)
-    # The loss is traced by now, under the user's own settings.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with _usual_promotion():
         result = run(task, layout, rows, covariance)
         if result.status is not Status.BAD_START:
             return result
@@ -201,3 +203,10 @@ def _fit(
         if (nearby := bad_start.beside(problem, inside)) is not None:
             return run(task._replace(theta0=jnp.asarray(nearby)), layout, rows, covariance)
         return result._because(bad_start.cause(problem, inside, layout, fn, data))
+
+
+@contextlib.contextmanager
+def _usual_promotion() -> Iterator[None]:
+    """For our own arithmetic. The loss is traced by then, under the user's own settings."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield

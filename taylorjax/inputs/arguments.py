@@ -41,7 +41,7 @@ def freeze_with_args(fn: Callable, layout: Layout, args: object, tidy: Callable,
     check_same_order(given)
     for name, series in given.items():
         if is_series(series):
-            _check_labels(name, series.index, layout)
+            check_labels(name, series.index, layout)
 
     others: dict[str, object] = {}  # arrays of text or dates, which the function may use in plain Python
 
@@ -53,7 +53,7 @@ def freeze_with_args(fn: Callable, layout: Layout, args: object, tidy: Callable,
                 others.update({name: value} if hasattr(value, "__array__") else {})
                 return None
             if is_frame(value):
-                _check_labels(name, value.columns, layout)
+                check_labels(name, value.columns, layout)
             if (
                 jnp.issubdtype(array.dtype, jnp.integer)
                 and (floats := exact_floats(array, layout.dtype)) is not None
@@ -113,7 +113,7 @@ def _names(fn: Callable, paths: list[tuple]) -> list[str]:
     return [stem + jax.tree_util.keystr(path[1:]) for stem, path in zip(stems, paths, strict=True)]
 
 
-def _check_labels(name: str, own: Sequence, layout: Layout) -> None:
+def check_labels(name: str, own: Sequence, layout: Layout) -> None:
     """pandas would match a frame's columns, or a series, to theta's labels. An array matches them by position."""
     for labels in layout.labels:
         if labels and len(labels) == len(own) and set(labels) == set(own) and list(labels) != list(own):

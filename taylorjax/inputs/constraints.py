@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from taylorjax.inputs.arguments import freeze_with_args, real
+from taylorjax.inputs.arguments import check_labels, freeze_with_args, real
+from taylorjax.inputs.arrays import is_series
 from taylorjax.inputs.bounds import spread
 from taylorjax.inputs.theta import Layout
 from taylorjax.program.freezing import Frozen
@@ -74,6 +75,8 @@ def _read(name: str, constraint: Constraint, layout: Layout, theta: ArrayLike) -
 
     if constraint.lower is None and constraint.upper is None:
         raise ValueError(f"{name} has no limit. Give it lower, upper, or both alike for an equality.")
+    for limit in filter(is_series, jax.tree.leaves((constraint.lower, constraint.upper))):
+        check_labels(f"the limit of {name}", limit.index, layout)
     try:
         function, _, valid = freeze_with_args(constraint.fn, layout, (), flat, theta)
     except Exception as error:

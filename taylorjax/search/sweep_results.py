@@ -135,7 +135,8 @@ def _reported(part: object) -> object:
     """What a table shows of a `Result`."""
     if not isinstance(part, Result):
         return part
-    names = ("theta", "standard_errors", "loss", "steps", "status", "success")
+    names = ["theta", "standard_errors", "loss", "steps", "status", "success"]
+    names += ["multipliers", "violation"] if part.multipliers else []
     return collections.OrderedDict((name, getattr(part, name)) for name in names)
 
 

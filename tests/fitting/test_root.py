@@ -68,3 +68,8 @@ def test_lanes_and_derivatives():
     slopes, found = jax.jit(jax.vmap(jax.grad(solve, has_aux=True)))(np.array([4.0, 9.0, -1.0]))
     np.testing.assert_allclose(slopes, [1 / 4, 1 / 6, np.nan])
     assert list(found) == [True, True, False]
+
+
+def test_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert tj.root(lambda x: x - 1.0, np.zeros(2)).success

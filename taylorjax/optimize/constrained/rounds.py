@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from taylorjax.optimize import driver
@@ -29,6 +29,8 @@ _STIFFER, _FAST = 10.0, 1e-3
 _STAGNANT = 0.5
 # So it does after so many steps of one round. Until then, slow steps are taken for steps from kink to kink.
 _PATIENCE = 50
+# Rounded kinks can open a valley that the true loss lacks, so after this many steps they are narrowed anyway.
+_LONGEST_ROUND = 150
 # Beyond this power of eps, a stiffness leaves the loss no say in the steps.
 _STIFFEST = -0.8
 # Each round gains or stiffens by a factor, so only a run that goes round in circles takes so many.
@@ -47,8 +49,10 @@ class Rounds(NamedTuple):
     size: Array  # of each parameter, lately
     extent: Array  # the largest that it has been
     anchor: Array  # where this round began
+    began: Array  # and at which step
     number: Array
     origin: tuple[Array, Duals]  # how the first round began
+    first_loss: Array
     repeated: Array  # this is the second try
     over: Array  # the state's code is the run's ending, and not only this round's
 
@@ -63,7 +67,8 @@ def begin(task: Task, state: State) -> Rounds:
     size = jnp.maximum(jnp.abs(theta), jnp.where(task.theta0 == 0, 1, jnp.abs(task.theta0)))
     stiffness, excess = (jnp.array(value, theta.dtype) for value in (_FIRST_STIFFNESS, jnp.inf))
     blank, no, count = Duals(zeros, zeros, zeros + 1), jnp.bool_(False), jnp.int32(0)
-    return Rounds(blank, stiffness, no, excess, size, size, theta, count, (theta, blank), no, state.code >= 0)
+    history = theta, count, count, (theta, blank), jnp.zeros_like(state.point.loss), no
+    return Rounds(blank, stiffness, no, excess, size, size, *history, state.code >= 0)
 
 
 def posed(task: Task, rounds: Rounds) -> Task:
@@ -88,6 +93,7 @@ class _Standing(NamedTuple):
     allowed: Array  # the gap that counts as none
     excess: Array
     closed: Array  # all the gaps at the state's own point do
+    loss: Array  # the true one, there
 
 
 def revise_if_begun(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
@@ -106,6 +112,7 @@ def revise(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
     spent = (rounds.stiffness > task.problem.eps**_STIFFEST) | (rounds.number >= _MOST_ROUNDS)
     able = ~now.closed & (code != Ending.BAD_START) & (state.steps < task.max_steps)
     stopped = ((code == NEAR) | (code == STUCK)) & (now.excess < _STAGNANT * rounds.excess)
+    stopped |= rounds.smoothing & (state.steps - rounds.began > _LONGEST_ROUND)
     again = able & spent & ended & ~rounds.repeated & _is_broken(task, now)
     renews = (code == UNPOSED) | (code == KINKED) | (able & ~spent & (stopped | ended)) | again
 
@@ -124,8 +131,16 @@ def _standing(task: Task, rounds: Rounds, state: State) -> _Standing:
     rounding = ROUNDINGS * problem.eps * (rows.moved_by(rounds.extent) + jnp.nan_to_num(jnp.abs(rows.value)))
     allowed = _MARGIN * task.tol * rows.moved_by(theta) + rounding
     gap_here = duals.updated(problem, rounds.duals, duals.values_at(problem, rounds.duals, here))[1]
-    excess = tolerance.share(gap, allowed)
-    return _Standing(theta, rows, multiplier, allowed, excess, tolerance.share(gap_here, allowed) <= 1)
+    # Digits of theta are not enough where it is far from zero, as a date is. The gaps must not show in the loss either.
+    loss = problem.loss(here)
+    unseen = task.tol * jnp.fmax(
+        jnp.abs(loss), jnp.abs(state.point.loss)
+    ) + ROUNDINGS * problem.eps * jnp.abs(rounds.first_loss)
+    shown = jnp.where(
+        tolerance.share(gap_here, rounding) > 1, tolerance.share(state.point.loss - loss, unseen), 0
+    )
+    excess, excess_here = (jnp.fmax(tolerance.share(each, allowed), shown) for each in (gap, gap_here))
+    return _Standing(theta, rows, multiplier, allowed, excess, excess_here <= 1, loss)
 
 
 def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Array) -> tuple[Rounds, State]:
@@ -152,6 +167,7 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
         extent=jnp.maximum(rounds.extent, size),
         anchor=theta,
         origin=choose(first, (theta, own), rounds.origin),
+        first_loss=jnp.where(first, now.loss, rounds.first_loss),
     )
 
     def stiffened(theta: Array, earlier: Duals, stiffness: ArrayLike, factor: float) -> Rounds:
@@ -172,7 +188,7 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
     # The step to the anchor is no drift.
     watch = fresh.watch._replace(extent=new.extent, wait=jnp.int32(_PATIENCE), drift=jnp.int32(-1))
     return (
-        new._replace(number=jnp.where(again, 1, rounds.number + 1)),
+        new._replace(began=state.steps, number=jnp.where(again, 1, rounds.number + 1)),
         fresh._replace(proposal=new.anchor, code=jnp.int32(GOING), watch=watch),
     )
 
@@ -198,10 +214,8 @@ def _ended(task: Task, rounds: Rounds, state: State, now: _Standing) -> tuple[Ro
     if (
         not problem.constraints
     ):  # a failure keeps the best point, and rounding the kinks off may have led uphill
-        before, after = lax.map(problem.loss, jnp.stack([rounds.origin[0], theta]))
-        theta = jnp.where(
-            (status_of(ending) != Status.CONVERGED) & ~(after <= before), rounds.origin[0], theta
-        )
+        worse = (status_of(ending) != Status.CONVERGED) & ~(now.loss <= rounds.first_loss)
+        theta = jnp.where(worse, rounds.origin[0], theta)
     state = state._replace(
         point=problem.expand(theta),
         code=ending,

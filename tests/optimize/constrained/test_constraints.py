@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.optimize
 import statsmodels.api as sm
@@ -262,3 +263,24 @@ def test_a_norm_may_start_at_zero():
         nearest, [0, 0], (np.array([3.0, 4.0]),), constraints=Constraint(jnp.linalg.norm, upper=1)
     )
     assert fit.success and np.allclose(fit.theta, [0.6, 0.8])
+
+
+def test_a_small_gap_between_two_dates():
+    later = Constraint(lambda t: t[1] - t[0], lower=0.1)
+    fit = tj.minimize(nearest, [1.6e9, 1.6e9], (1.6e9,), constraints=later)
+    assert fit.success
+    np.testing.assert_allclose(fit.theta - 1.6e9, [-0.05, 0.05], rtol=1e-3)
+
+
+def test_limits_with_thetas_labels_in_another_order_are_refused():
+    start = pd.Series([1.0, 2.0], ["a", "b"])
+    with pytest.raises(ValueError, match=r"constraints\[0\].*another order"):
+        tj.minimize(nearest, start, (0.0,), constraints=Constraint(budget, start[::-1]))
+
+
+def test_a_sweep_over_a_limit_reports_the_multiplier():
+    swept = tj.sweep(
+        lambda total: tj.minimize(nearest, [1, 1], (0.0,), constraints=Constraint(jnp.sum, total)),
+        total=[-1, 3],
+    )
+    np.testing.assert_allclose(swept.to_frame()[["multipliers.0", "violation"]], [[0, 0], [3, 0]], atol=1e-7)

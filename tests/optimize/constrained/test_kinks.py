@@ -155,3 +155,9 @@ def test_a_where_keeps_its_sense_exactly_on_the_kink():
     for y in np.random.default_rng(0).integers(20, size=(10, 9)):
         fit = tj.minimize(loss, y[0], (y,))
         assert fit.success and fit.theta == pytest.approx(np.median(y), abs=1e-8)
+
+
+def test_the_median_of_dates_that_are_close_together():
+    dates = 1.6e9 + 0.01 * Y[1:] ** 2
+    fit = tj.minimize(lambda t: jnp.abs(dates - t).sum(), 0)
+    assert fit.success and fit.theta == pytest.approx(np.median(dates), abs=2e-4)  # the mean is 0.1 away
