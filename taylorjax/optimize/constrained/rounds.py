@@ -15,13 +15,13 @@ from taylorjax.optimize.linalg.dense import ROUNDINGS
 from taylorjax.optimize.methods.protocol import GOING, NEAR, SLOW, STUCK
 from taylorjax.optimize.problem import only
 from taylorjax.optimize.verdict import kink, tolerance
-from taylorjax.optimize.verdict.status import Ending, Status, status_of
+from taylorjax.optimize.verdict.status import Ending
 from taylorjax.optimize.verdict.walk import huge
 from taylorjax.program.guards import moved_a_little
 
 # Rows start this many times as stiff as the loss: enough to guide the steps, too little to make a narrow valley.
 _FIRST_STIFFNESS = 100.0
-# A run that ends infeasible starts once more, with rows so much stiffer that they come before the loss.
+# A run that ends infeasible, or uphill, starts once more, with rows so much stiffer that they come before the loss.
 _SECOND_TRY = 1e4
 # They stiffen by this factor after each round, unless it has shrunk the gaps to the second.
 _STIFFER, _FAST = 10.0, 1e-3
@@ -53,6 +53,7 @@ class Rounds(NamedTuple):
     number: Array
     origin: tuple[Array, Duals]  # how the first round began
     first_loss: Array
+    loss_extent: Array  # the largest size that the loss has had
     repeated: Array  # this is the second try
     over: Array  # the state's code is the run's ending, and not only this round's
 
@@ -67,7 +68,7 @@ def begin(task: Task, state: State) -> Rounds:
     size = jnp.maximum(jnp.abs(theta), jnp.where(task.theta0 == 0, 1, jnp.abs(task.theta0)))
     stiffness, excess = (jnp.array(value, theta.dtype) for value in (_FIRST_STIFFNESS, jnp.inf))
     blank, no, count = Duals(zeros, zeros, zeros + 1), jnp.bool_(False), jnp.int32(0)
-    history = theta, count, count, (theta, blank), jnp.zeros_like(state.point.loss), no
+    history = theta, count, count, (theta, blank), *[jnp.zeros_like(state.point.loss)] * 2, no
     return Rounds(blank, stiffness, no, excess, size, size, *history, state.code >= 0)
 
 
@@ -94,6 +95,7 @@ class _Standing(NamedTuple):
     excess: Array
     closed: Array  # all the gaps at the state's own point do
     loss: Array  # the true one, there
+    unseen: Array  # a change in it that counts as none
 
 
 def revise_if_begun(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
@@ -110,10 +112,12 @@ def revise(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
     """After the steps have stopped: start a new round, end the run, or leave the state to the certificate."""
     now, code, ended = _standing(task, rounds, state), state.code, state.code >= 0
     spent = (rounds.stiffness > task.problem.eps**_STIFFEST) | (rounds.number >= _MOST_ROUNDS)
-    able = ~now.closed & (code != Ending.BAD_START) & (state.steps < task.max_steps)
+    in_time = (code != Ending.BAD_START) & (state.steps < task.max_steps)
+    able = in_time & ~now.closed
     stopped = ((code == NEAR) | (code == STUCK)) & (now.excess < _STAGNANT * rounds.excess)
     stopped |= rounds.smoothing & (state.steps - rounds.began > _LONGEST_ROUND)
-    again = able & spent & ended & ~rounds.repeated & _is_broken(task, now)
+    strayed = (able & spent & _is_broken(task, now)) | (in_time & _is_uphill(task, rounds, now))
+    again = ended & strayed & ~rounds.repeated
     renews = (code == UNPOSED) | (code == KINKED) | (able & ~spent & (stopped | ended)) | again
 
     reported = choose(ended, state.multipliers, duals.by_constraint(task.problem, now.multiplier))
@@ -123,24 +127,24 @@ def revise(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
 
 
 def _standing(task: Task, rounds: Rounds, state: State) -> _Standing:
-    problem, here = task.problem, state.point.theta
+    problem, here, roundings = task.problem, state.point.theta, ROUNDINGS * task.problem.eps
     # Newton's last step is too short to matter to theta, but stiff rows magnify it in their multipliers.
-    theta = jnp.where(state.code == NEAR, state.proposal, here)
+    short = (state.code == Ending.MINIMUM) & (tolerance.share(state.proposal - here, rounds.size) <= task.tol)
+    theta = jnp.where((state.code == NEAR) | short, state.proposal, here)
     rows = duals.rows_at(problem, rounds.duals, theta)
     multiplier, gap = duals.updated(problem, rounds.duals, rows.value)
-    rounding = ROUNDINGS * problem.eps * (rows.moved_by(rounds.extent) + jnp.nan_to_num(jnp.abs(rows.value)))
-    allowed = _MARGIN * task.tol * rows.moved_by(theta) + rounding
     gap_here = duals.updated(problem, rounds.duals, duals.values_at(problem, rounds.duals, here))[1]
+    terms, value = rows.moved_by(theta), jnp.nan_to_num(jnp.abs(rows.value))
+    allowed = _MARGIN * task.tol * terms + roundings * (rows.moved_by(rounds.extent) + value)
+
     # Digits of theta are not enough where it is far from zero, as a date is. The gaps must not show in the loss either.
     loss = problem.loss(here)
-    unseen = task.tol * jnp.fmax(
-        jnp.abs(loss), jnp.abs(state.point.loss)
-    ) + ROUNDINGS * problem.eps * jnp.abs(rounds.first_loss)
-    shown = jnp.where(
-        tolerance.share(gap_here, rounding) > 1, tolerance.share(state.point.loss - loss, unseen), 0
+    unseen = task.tol * jnp.abs(loss) + roundings * rounds.loss_extent
+    hidden = (jnp.abs(state.point.loss - loss) <= unseen) | (
+        tolerance.share(gap_here, roundings * (terms + value)) <= 1
     )
-    excess, excess_here = (jnp.fmax(tolerance.share(each, allowed), shown) for each in (gap, gap_here))
-    return _Standing(theta, rows, multiplier, allowed, excess, excess_here <= 1, loss)
+    closed = hidden & (tolerance.share(gap_here, allowed) <= 1)
+    return _Standing(theta, rows, multiplier, allowed, tolerance.share(gap, allowed), closed, loss, unseen)
 
 
 def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Array) -> tuple[Rounds, State]:
@@ -168,6 +172,7 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
         anchor=theta,
         origin=choose(first, (theta, own), rounds.origin),
         first_loss=jnp.where(first, now.loss, rounds.first_loss),
+        loss_extent=jnp.fmax(rounds.loss_extent, jnp.abs(now.loss)),
     )
 
     def stiffened(theta: Array, earlier: Duals, stiffness: ArrayLike, factor: float) -> Rounds:
@@ -178,7 +183,7 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
 
     # A loss that falls faster than the rows rise has run away. With stiffer ones it has a basin where it began.
     back = stiffened(rounds.anchor, rounds.duals, rounds.stiffness, _STIFFER)
-    # Soft rows may have let theta stray to where no step leads back to the constraints.
+    # Soft rows may have let theta stray to where no step leads back.
     anew = stiffened(*rounds.origin, _FIRST_STIFFNESS, _SECOND_TRY)._replace(
         repeated=again, size=rounds.extent
     )
@@ -201,9 +206,14 @@ def _ended(task: Task, rounds: Rounds, state: State, now: _Standing) -> tuple[Ro
     )
     # Where a row says no more than that some parameters are zero, as the lasso's do, they are.
     zeroes = tight & (rows.moved_by(here) <= now.allowed)
-    theta = problem.clip(jnp.where(now.closed & jnp.any(zeroes & (rows.slopes != 0), axis=1), 0, here))
+    vanished = jnp.abs(here) <= 2 * ROUNDINGS * problem.eps * rounds.extent
+    theta = problem.clip(
+        jnp.where(now.closed & vanished & jnp.any(zeroes & (rows.slopes != 0), axis=1), 0, here)
+    )
     on_kink = jnp.any(tight & duals.is_kink(problem, tight) & jnp.any(rows.slopes != 0, axis=0))
+    uphill = _is_uphill(task, rounds, now)
     endings = (
+        (uphill, jnp.where(state.steps >= task.max_steps, Ending.UNFINISHED, Ending.STUCK)),
         (now.closed & (code == Ending.MINIMUM) & on_kink, Ending.KINK),
         (now.closed | (code == Ending.BAD_START), code),
         (state.steps >= task.max_steps, Ending.UNFINISHED),
@@ -211,11 +221,7 @@ def _ended(task: Task, rounds: Rounds, state: State, now: _Standing) -> tuple[Ro
     )
     ending = first_that_applies(endings, Ending.STUCK)
     theta = jnp.where(_has_run_away(state) & ~now.closed, rounds.anchor, theta)
-    if (
-        not problem.constraints
-    ):  # a failure keeps the best point, and rounding the kinks off may have led uphill
-        worse = (status_of(ending) != Status.CONVERGED) & ~(now.loss <= rounds.first_loss)
-        theta = jnp.where(worse, rounds.origin[0], theta)
+    theta = jnp.where(uphill, rounds.origin[0], theta)
     state = state._replace(
         point=problem.expand(theta),
         code=ending,
@@ -224,6 +230,12 @@ def _ended(task: Task, rounds: Rounds, state: State, now: _Standing) -> tuple[Ro
         violation=problem.violation(theta) if problem.constraints else None,
     )
     return rounds._replace(over=jnp.bool_(True)), state
+
+
+def _is_uphill(task: Task, rounds: Rounds, now: _Standing) -> Array:
+    """Whether rounding the kinks off has led to a worse place than where the first was met."""
+    allowed = rounds.first_loss + tolerance.doubtful(rounds.first_loss, task.problem.eps) + now.unseen
+    return ~(now.loss <= allowed) & (not task.problem.constraints)
 
 
 def _has_run_away(state: State) -> Array:

@@ -161,3 +161,18 @@ def test_the_median_of_dates_that_are_close_together():
     dates = 1.6e9 + 0.01 * Y[1:] ** 2
     fit = tj.minimize(lambda t: jnp.abs(dates - t).sum(), 0)
     assert fit.success and fit.theta == pytest.approx(np.median(dates), abs=2e-4)  # the mean is 0.1 away
+
+
+def test_a_restart_from_a_local_minimum_ends_no_higher():
+    def loss(x):  # a narrow notch, beside a wide valley that is less deep
+        return jnp.minimum(50 * jnp.abs(x - 100), 1 + 0.1 * jnp.abs(x - 101))
+
+    for start in 100.001, 99.999, 100:
+        fit = tj.minimize(loss, start)
+        assert fit.success and fit.theta == pytest.approx(100, rel=1e-9)
+
+
+def test_of_two_factors_only_the_one_that_vanishes_is_zero():
+    fit = tj.minimize(lambda t: jnp.abs(t[0] * t[1]) + (t[0] - 0.1) ** 2 + (t[1] - 3) ** 2, [1, 1])
+    assert fit.success
+    np.testing.assert_allclose(fit.theta, [0, 3], rtol=1e-8, atol=0)
