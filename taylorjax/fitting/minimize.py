@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,12 +38,12 @@ _NEWTON = Newton()
 
 def minimize(
     loss: Callable,
-    theta0: Any,
+    theta0: object,
     args: object = (),
     method: _BuiltIn | Method = _NEWTON,
-    lower: Any = None,
-    upper: Any = None,
-    fixed: Any = None,
+    lower: object = None,
+    upper: object = None,
+    fixed: object = None,
     tol: ArrayLike | None = None,
     max_steps: ArrayLike | None = None,
     trace: bool = False,
@@ -81,12 +80,12 @@ def minimize(
 
 def least_squares(
     residuals: Callable,
-    theta0: Any,
+    theta0: object,
     args: object = (),
     method: _BuiltIn | Method = _NEWTON,
-    lower: Any = None,
-    upper: Any = None,
-    fixed: Any = None,
+    lower: object = None,
+    upper: object = None,
+    fixed: object = None,
     tol: ArrayLike | None = None,
     max_steps: ArrayLike | None = None,
     trace: bool = False,
@@ -104,12 +103,12 @@ def least_squares(
 
 def root(
     fn: Callable,
-    theta0: Any,
+    theta0: object,
     args: object = (),
     method: _BuiltIn | Method = _NEWTON,
-    lower: Any = None,
-    upper: Any = None,
-    fixed: Any = None,
+    lower: object = None,
+    upper: object = None,
+    fixed: object = None,
     tol: ArrayLike | None = None,
     max_steps: ArrayLike | None = None,
     trace: bool = False,
@@ -131,7 +130,7 @@ def root(
 def _fit(
     tidy: Callable,
     fn: Callable,
-    theta0: Any,
+    theta0: object,
     args: object,
     method: _BuiltIn | Method,
     box: tuple,

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,8 @@ class Constraint:
     """
 
     fn: Callable
-    lower: Any = None
-    upper: Any = None
+    lower: object = None
+    upper: object = None
 
     def __post_init__(self) -> None:
         if not callable(self.fn):

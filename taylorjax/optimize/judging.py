@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from taylorjax.optimize import driver
 from taylorjax.optimize.constrained import rounds
-from taylorjax.optimize.constrained.rounds import Rounds
+from taylorjax.optimize.constrained.standing import Rounds
 from taylorjax.optimize.control import choose, first_that_applies, like, when
 from taylorjax.optimize.driver import ESCAPED, OUT_OF_STEPS, State, Task, descends
 from taylorjax.optimize.linalg.dense import ROUNDINGS

@@ -29,6 +29,7 @@ from taylorjax.program.walking import (
     inlined,
     is_inexact,
     needed,
+    not_finite,
     open_jaxpr,
     shape,
     varying_inside,
@@ -90,17 +91,10 @@ def _plan(program: ClosedJaxpr, varies: Sequence[bool]) -> tuple[dict[int, bool]
     """The operations to guard, each with whether it may be harmlessly non-finite; and those to run moved as well."""
     jaxpr = program.jaxpr
     eqns, varying = needed(jaxpr), {id(x) for x, flag in zip(jaxpr.invars, varies, strict=True) if flag}
-    lost: set[int] = set()  # constants that are not finite
+    lost = not_finite(eqns)
     for eqn in eqns:
         if not varying.isdisjoint(map(id, eqn.invars)):
             varying.update(id(x) for x in eqn.outvars if is_inexact(x))
-        lost.update(
-            id(x)
-            for x in eqn.invars
-            if isinstance(x, Literal) and is_inexact(x) and not np.isfinite(x.val).all()
-        )
-        if eqn.primitive.name in ("convert_element_type", "broadcast_in_dim") and id(eqn.invars[0]) in lost:
-            lost.add(id(eqn.outvars[0]))
 
     exposed = set(map(id, jaxpr.outvars))  # the result is finite only if these are
     guards: dict[int, bool] = {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 # Linear in all their floating-point operands together.
@@ -54,6 +55,20 @@ def needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
             wanted.update(map(id, eqn.invars))
             kept.append(eqn)
     return kept[::-1]
+
+
+def not_finite(eqns: Sequence[JaxprEqn]) -> set[int]:
+    """The ids of the constants that are written as an infinity or a NaN."""
+    found: set[int] = set()
+    for eqn in eqns:
+        found.update(
+            id(x)
+            for x in eqn.invars
+            if isinstance(x, Literal) and is_inexact(x) and not np.isfinite(x.val).all()
+        )
+        if eqn.primitive.name in ("convert_element_type", "broadcast_in_dim") and id(eqn.invars[0]) in found:
+            found.add(id(eqn.outvars[0]))
+    return found
 
 
 def call(eqn: JaxprEqn, *operands: object, **changes: object) -> list:

@@ -1,22 +1,27 @@
 """The method of multipliers: minimise the augmented Lagrangian, update its rows, and repeat until the gaps close."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from taylorjax.optimize import driver
 from taylorjax.optimize.constrained import duals
-from taylorjax.optimize.constrained.duals import Duals, Rows
-from taylorjax.optimize.control import choose, first_that_applies, like, when
+from taylorjax.optimize.constrained.duals import Duals
+from taylorjax.optimize.constrained.standing import (
+    Rounds,
+    Standing,
+    finished,
+    has_run_away,
+    is_broken,
+    is_uphill,
+    standing,
+)
+from taylorjax.optimize.control import choose, like, when
 from taylorjax.optimize.driver import KINKED, UNPOSED, State, Task
-from taylorjax.optimize.linalg.dense import ROUNDINGS
 from taylorjax.optimize.methods.protocol import GOING, NEAR, SLOW, STUCK
 from taylorjax.optimize.problem import only
-from taylorjax.optimize.verdict import kink, tolerance
+from taylorjax.optimize.verdict import kink
 from taylorjax.optimize.verdict.status import Ending
-from taylorjax.optimize.verdict.walk import huge
 from taylorjax.program.guards import moved_a_little
 
 # Rows start this many times as stiff as the loss: enough to guide the steps, too little to make a narrow valley.
@@ -35,27 +40,8 @@ _LONGEST_ROUND = 150
 _STIFFEST = -0.8
 # Each round gains or stiffens by a factor, so only a run that goes round in circles takes so many.
 _MOST_ROUNDS = 60
-# Gaps close to this share of tol, since several rows that nearly coincide move theta by more than their gaps.
-_MARGIN = 0.01
 # A parameter's typical size follows it down by at most this factor a round, as it may only be passing through zero.
 _FADING = 0.25
-
-
-class Rounds(NamedTuple):
-    duals: Duals
-    stiffness: Array
-    smoothing: Array  # a kink has been met, so the kinks have widths
-    excess: Array  # the largest gap over what is allowed, at the end of the last round
-    size: Array  # of each parameter, lately
-    extent: Array  # the largest that it has been
-    anchor: Array  # where this round began
-    began: Array  # and at which step
-    number: Array
-    origin: tuple[Array, Duals]  # how the first round began
-    first_loss: Array
-    loss_extent: Array  # the largest size that the loss has had
-    repeated: Array  # this is the second try
-    over: Array  # the state's code is the run's ending, and not only this round's
 
 
 def has_kinks(task: Task) -> bool:
@@ -66,10 +52,28 @@ def begin(task: Task, state: State) -> Rounds:
     problem, theta = task.problem, state.point.theta
     zeros = jnp.zeros(duals.constraint_rows(problem) + duals.kink_rows(problem), theta.dtype)
     size = jnp.maximum(jnp.abs(theta), jnp.where(task.theta0 == 0, 1, jnp.abs(task.theta0)))
-    stiffness, excess = (jnp.array(value, theta.dtype) for value in (_FIRST_STIFFNESS, jnp.inf))
-    blank, no, count = Duals(zeros, zeros, zeros + 1), jnp.bool_(False), jnp.int32(0)
-    history = theta, count, count, (theta, blank), *[jnp.zeros_like(state.point.loss)] * 2, no
-    return Rounds(blank, stiffness, no, excess, size, size, *history, state.code >= 0)
+    blank, no, count, loss = (
+        Duals(zeros, zeros, zeros + 1),
+        jnp.bool_(False),
+        jnp.int32(0),
+        jnp.zeros_like(state.point.loss),
+    )
+    return Rounds(
+        duals=blank,
+        stiffness=jnp.array(_FIRST_STIFFNESS, theta.dtype),
+        smoothing=no,
+        excess=jnp.array(jnp.inf, theta.dtype),
+        size=size,
+        extent=size,
+        anchor=theta,
+        began=count,
+        number=count,
+        origin=(theta, blank),
+        first_loss=loss,
+        loss_extent=loss,
+        repeated=no,
+        over=state.code >= 0,
+    )
 
 
 def posed(task: Task, rounds: Rounds) -> Task:
@@ -85,19 +89,6 @@ def look_for_kink(task: Task, state: State) -> State:
     return state._replace(code=jnp.where(kink.is_in_the_way(task.problem, state.point), KINKED, state.code))
 
 
-class _Standing(NamedTuple):
-    """The rows where the steps of a round have stopped."""
-
-    theta: Array
-    rows: Rows
-    multiplier: Array  # that their gaps call for
-    allowed: Array  # the gap that counts as none
-    excess: Array
-    closed: Array  # all the gaps at the state's own point do
-    loss: Array  # the true one, there
-    unseen: Array  # a change in it that counts as none
-
-
 def revise_if_begun(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
     """`revise`, unless there is no constraint and no kink has been met."""
     if task.problem.constraints:
@@ -110,44 +101,23 @@ def revise_if_begun(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, S
 
 def revise(task: Task, rounds: Rounds, state: State) -> tuple[Rounds, State]:
     """After the steps have stopped: start a new round, end the run, or leave the state to the certificate."""
-    now, code, ended = _standing(task, rounds, state), state.code, state.code >= 0
+    now, code, ended = standing(task, rounds, state), state.code, state.code >= 0
     spent = (rounds.stiffness > task.problem.eps**_STIFFEST) | (rounds.number >= _MOST_ROUNDS)
     in_time = (code != Ending.BAD_START) & (state.steps < task.max_steps)
     able = in_time & ~now.closed
     stopped = ((code == NEAR) | (code == STUCK)) & (now.excess < _STAGNANT * rounds.excess)
     stopped |= rounds.smoothing & (state.steps - rounds.began > _LONGEST_ROUND)
-    strayed = (able & spent & _is_broken(task, now)) | (in_time & _is_uphill(task, rounds, now))
+    strayed = (able & spent & is_broken(task, now)) | (in_time & is_uphill(task, rounds, now))
     again = ended & strayed & ~rounds.repeated
     renews = (code == UNPOSED) | (code == KINKED) | (able & ~spent & (stopped | ended)) | again
 
     reported = choose(ended, state.multipliers, duals.by_constraint(task.problem, now.multiplier))
     state = like(state, state._replace(multipliers=reported))
     both = when(renews, lambda both: like(both, _renewed(task, *both, now, again)), (rounds, state))
-    return when(ended & ~renews, lambda both: like(both, _ended(task, *both, now)), both)
+    return when(ended & ~renews, lambda both: like(both, finished(task, *both, now)), both)
 
 
-def _standing(task: Task, rounds: Rounds, state: State) -> _Standing:
-    problem, here, roundings = task.problem, state.point.theta, ROUNDINGS * task.problem.eps
-    # Newton's last step is too short to matter to theta, but stiff rows magnify it in their multipliers.
-    short = (state.code == Ending.MINIMUM) & (tolerance.share(state.proposal - here, rounds.size) <= task.tol)
-    theta = jnp.where((state.code == NEAR) | short, state.proposal, here)
-    rows = duals.rows_at(problem, rounds.duals, theta)
-    multiplier, gap = duals.updated(problem, rounds.duals, rows.value)
-    gap_here = duals.updated(problem, rounds.duals, duals.values_at(problem, rounds.duals, here))[1]
-    terms, value = rows.moved_by(theta), jnp.nan_to_num(jnp.abs(rows.value))
-    allowed = _MARGIN * task.tol * terms + roundings * (rows.moved_by(rounds.extent) + value)
-
-    # Digits of theta are not enough where it is far from zero, as a date is. The gaps must not show in the loss either.
-    loss = problem.loss(here)
-    unseen = task.tol * jnp.abs(loss) + roundings * rounds.loss_extent
-    hidden = (jnp.abs(state.point.loss - loss) <= unseen) | (
-        tolerance.share(gap_here, roundings * (terms + value)) <= 1
-    )
-    closed = hidden & (tolerance.share(gap_here, allowed) <= 1)
-    return _Standing(theta, rows, multiplier, allowed, tolerance.share(gap, allowed), closed, loss, unseen)
-
-
-def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Array) -> tuple[Rounds, State]:
+def _renewed(task: Task, rounds: Rounds, state: State, now: Standing, again: Array) -> tuple[Rounds, State]:
     first, kinks = (state.code == UNPOSED) | (state.code == KINKED), duals.is_kink(task.problem, now.allowed)
     fast = (now.excess <= 1) | ((now.excess <= _FAST * rounds.excess) & (rounds.excess < jnp.inf))
     stiffness = jnp.where(first, _FIRST_STIFFNESS, rounds.stiffness * jnp.where(fast, 1, _STIFFER))
@@ -187,7 +157,7 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
     anew = stiffened(*rounds.origin, _FIRST_STIFFNESS, _SECOND_TRY)._replace(
         repeated=again, size=rounds.extent
     )
-    new = choose(again, anew, choose(_has_run_away(state), back, onwards))
+    new = choose(again, anew, choose(has_run_away(state), back, onwards))
     fresh = driver.take_over(task, state)
     assert fresh.watch is not None
     # The step to the anchor is no drift.
@@ -196,54 +166,3 @@ def _renewed(task: Task, rounds: Rounds, state: State, now: _Standing, again: Ar
         new._replace(began=state.steps, number=jnp.where(again, 1, rounds.number + 1)),
         fresh._replace(proposal=new.anchor, code=jnp.int32(GOING), watch=watch),
     )
-
-
-def _ended(task: Task, rounds: Rounds, state: State, now: _Standing) -> tuple[Rounds, State]:
-    problem, code, rows, here = task.problem, state.code, now.rows, state.point.theta
-    lower, upper = duals.limits(problem, rows.value)
-    tight = (rounds.duals.width > 0) & (
-        jnp.minimum(*jnp.abs(rows.value - jnp.stack([lower, upper]))) <= now.allowed
-    )
-    # Where a row says no more than that some parameters are zero, as the lasso's do, they are.
-    zeroes = tight & (rows.moved_by(here) <= now.allowed)
-    vanished = jnp.abs(here) <= 2 * ROUNDINGS * problem.eps * rounds.extent
-    theta = problem.clip(
-        jnp.where(now.closed & vanished & jnp.any(zeroes & (rows.slopes != 0), axis=1), 0, here)
-    )
-    on_kink = jnp.any(tight & duals.is_kink(problem, tight) & jnp.any(rows.slopes != 0, axis=0))
-    uphill = _is_uphill(task, rounds, now)
-    endings = (
-        (uphill, jnp.where(state.steps >= task.max_steps, Ending.UNFINISHED, Ending.STUCK)),
-        (now.closed & (code == Ending.MINIMUM) & on_kink, Ending.KINK),
-        (now.closed | (code == Ending.BAD_START), code),
-        (state.steps >= task.max_steps, Ending.UNFINISHED),
-        (_is_broken(task, now) & ~_has_run_away(state), Ending.INFEASIBLE),
-    )
-    ending = first_that_applies(endings, Ending.STUCK)
-    theta = jnp.where(_has_run_away(state) & ~now.closed, rounds.anchor, theta)
-    theta = jnp.where(uphill, rounds.origin[0], theta)
-    state = state._replace(
-        point=problem.expand(theta),
-        code=ending,
-        heading=jnp.where(ending == code, state.heading, 0),
-        multipliers=tuple(jnp.where(now.closed, each, jnp.nan) for each in state.multipliers),
-        violation=problem.violation(theta) if problem.constraints else None,
-    )
-    return rounds._replace(over=jnp.bool_(True)), state
-
-
-def _is_uphill(task: Task, rounds: Rounds, now: _Standing) -> Array:
-    """Whether rounding the kinks off has led to a worse place than where the first was met."""
-    allowed = rounds.first_loss + tolerance.doubtful(rounds.first_loss, task.problem.eps) + now.unseen
-    return ~(now.loss <= allowed) & (not task.problem.constraints)
-
-
-def _has_run_away(state: State) -> Array:
-    return (state.code == Ending.UNBOUNDED) | (state.point.loss < -huge(state.point.loss.dtype))
-
-
-def _is_broken(task: Task, now: _Standing) -> Array:
-    """Whether a constraint is missed by half of the digits that are asked for, which is more than a stall."""
-    lower, upper = duals.limits(task.problem, value := now.rows.value)
-    missed = jnp.maximum(lower - value, value - upper) * task.tol**0.5 > now.allowed
-    return jnp.any(missed & ~duals.is_kink(task.problem, missed))

@@ -8,7 +8,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from taylorjax.program.keys import is_numerics
-from taylorjax.program.walking import CALLS, call, equations, is_inexact, is_solver, needed
+from taylorjax.program.walking import CALLS, call, equations, is_inexact, is_solver, needed, not_finite
 
 _ORDERING = {"lt", "le", "gt", "ge"}
 # A function with none of these has no kink.
@@ -52,14 +52,17 @@ class Reader:
     ) -> None:
         self._varying, self._felt = _survey(program, varies)
         self._jumps: dict[int, _Jump] = {}
-        self._replace = replace
+        self._replace, self._endless = replace, not_finite(program.jaxpr.eqns)
 
     def varies(self, eqn: JaxprEqn) -> list[bool]:
         return [id(x) in self._varying for x in eqn.invars]
 
     def apply(self, eqn: JaxprEqn, operands: list) -> list:
         results, flags = call(eqn, *operands), self.varies(eqn)
-        if not any(flags) or len(results) != 1:
+        if len(results) != 1 or not any(flags):
+            return results
+        # A branch that is infinite marks the edge of a domain, as in a log density.
+        if id(eqn.outvars[0]) not in self._varying or not self._endless.isdisjoint(map(id, eqn.invars)):
             return results
         if (jump := self._as_jump(eqn, operands, flags)) is not None:
             self._jumps[id(eqn.outvars[0])] = jump
@@ -130,10 +133,14 @@ def _survey(program: ClosedJaxpr, varies: Sequence[bool]) -> tuple[set[int], set
         if given and name != "stop_gradient":
             carries_on = name in _ORDERING or not any(map(is_inexact, given))
             varying.update(id(x) for x in eqn.outvars if is_inexact(x) or carries_on)
-    felt = set(map(id, program.jaxpr.outvars))
+    used, felt = (set(map(id, program.jaxpr.outvars)) for _ in range(2))
     for eqn in reversed(eqns):
         name, results = eqn.primitive.name, {id(x) for x in eqn.outvars if is_inexact(x)}
+        if not results & used & varying:  # no slope passes this way
+            varying -= results
+            continue
+        used.update(map(id, eqn.invars))
         hides = name in _POWERS or (name == "mul" and eqn.invars[0] is eqn.invars[1])
-        if not hides and results & (felt if name in _PASSING else varying):
+        if not hides and (name not in _PASSING or results & felt):
             felt.update(map(id, eqn.invars))
     return varying, felt

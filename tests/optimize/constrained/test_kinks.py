@@ -9,6 +9,9 @@ import scipy.optimize
 from sklearn.linear_model import Lasso
 
 import taylorjax as tj
+from taylorjax.program.derivatives import differentiable
+from taylorjax.program.freezing import freeze
+from taylorjax.program.kinks import smoothing
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 4))
@@ -176,3 +179,15 @@ def test_of_two_factors_only_the_one_that_vanishes_is_zero():
     fit = tj.minimize(lambda t: jnp.abs(t[0] * t[1]) + (t[0] - 0.1) ** 2 + (t[1] - 3) ** 2, [1, 1])
     assert fit.success
     np.testing.assert_allclose(fit.theta, [0, 3], rtol=1e-8, atol=0)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda t: jax.nn.logsumexp(X @ t) + jax.nn.softplus(X @ t).sum() + jnp.abs(Y) @ X @ t,
+        lambda t: -jax.scipy.stats.expon.logpdf(Y**2, scale=t[0]).sum(),
+        lambda t: jnp.sum(jnp.abs(Y - X @ t) ** 1.5),
+    ],
+)
+def test_losses_that_can_be_seen_to_have_no_kink_get_no_code_for_one(loss):
+    assert smoothing.count(differentiable(freeze(loss, np.ones(4)))) == 0
