@@ -157,14 +157,18 @@ def _solve_on_surface(
     scale, inverse, across = surface(lax.stop_gradient(rows), diagonal(whole), problem.eps)
     h = restrict(lax.stop_gradient(whole) / scale / scale[:, None], free)
 
-    def product(change: tuple[Array, Array]) -> tuple[Array, Array]:
-        step, forces = change
-        return dot(whole, step) + dot(rows.T, forces), dot(rows, step)
+    # As one vector: jax 0.10 cannot transpose a solve for a pair of which only one part varies.
+    def product(change: Array) -> Array:
+        step, forces = jnp.split(change, [theta.size])
+        return jnp.concatenate([dot(whole, step) + dot(rows.T, forces), dot(rows, step)])
 
-    def solve(_: object, target: tuple[Array, Array]) -> tuple[Array, Array]:
-        pull, step = only(free, target[0]) / scale, dot(inverse, target[1])
+    def solve(_: object, target: Array) -> Array:
+        pull, step = only(free, target[: theta.size]) / scale, dot(inverse, target[theta.size :])
         left = pull - dot(h, step)
         step += _solve_densely(within(across, h), left - dot(across, left), problem.eps)
-        return only(free, step) / scale, dot(inverse.T, pull - dot(h, step))
+        return jnp.concatenate([only(free, step) / scale, dot(inverse.T, pull - dot(h, step))])
 
-    return lax.custom_linear_solve(product, (pull, only(active, slack)), solve, symmetric=True)
+    both = lax.custom_linear_solve(
+        product, jnp.concatenate([pull, only(active, slack)]), solve, symmetric=True
+    )
+    return both[: theta.size], both[theta.size :]

@@ -90,7 +90,7 @@ def test_a_long_run_stops_on_ctrl_c():
             run(2 * 10**9)
     finally:
         signal.signal(signal.SIGALRM, previous)
-    frame = next(entry for entry in caught.traceback if entry.frame.code.raw is running._run.__code__)
+    frame = next(entry for entry in caught.traceback if entry.frame.code.raw is running._in_bursts.__code__)
     assert frame.locals["state"].steps < 2 * 10**9
 
 

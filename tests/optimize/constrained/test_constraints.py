@@ -1,5 +1,7 @@
 """Constraints. The truth is a closed form, a published optimum, or a linear programme's."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -284,3 +286,13 @@ def test_a_sweep_over_a_limit_reports_the_multiplier():
         total=[-1, 3],
     )
     np.testing.assert_allclose(swept.to_frame()[["multipliers.0", "violation"]], [[0, 0], [3, 0]], atol=1e-7)
+
+
+def test_constraints_and_kinks_lower_for_cuda_with_no_host_callback():
+    def solve(y):
+        return tj.minimize(lambda t: jnp.abs(t - y).sum(), np.zeros(3), constraints=SUMS_TO_ONE).theta
+
+    module = jax.export.export(jax.jit(jax.vmap(solve)), platforms=["cuda"])(np.ones((4, 3))).mlir_module()
+    assert "stablehlo.while" in module and all(
+        call.startswith("cu") for call in re.findall(r"custom_call @(\w+)", module)
+    )

@@ -79,7 +79,7 @@ def test_the_careful_parts_compile_only_when_needed(compilations):
 def test_messages_do_not_advise_the_method_in_use(method):
     results = [
         tj.minimize(
-            lambda x, c: c[0] * jnp.cosh(x) + c[1] * x + c[2] * jnp.abs(x - 1),
+            lambda x, c: c[0] * jnp.cosh(x) + c[1] * x + c[2] * jnp.where(x > 1, x, 4 - x),
             5.3,
             (c,),
             method,
