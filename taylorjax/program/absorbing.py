@@ -1,4 +1,4 @@
-"""Zero doses and dead branches inside an ODE solver.
+"""Zero doses and dead branches inside a solver: of an ODE, a linear system or a root.
 
 Guards cannot go there, since the solver's derivative rules hold the user's code as it was. So the derivative's own
 program is mended instead: a product of zero and something that is not finite counts as zero.
@@ -10,32 +10,34 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from taylorjax.program.freezing import Frozen
 from taylorjax.program.guards import may_be_singular
+from taylorjax.program.tracing import is_float, stopped
 from taylorjax.program.walking import (
     CALLS,
+    OPAQUE,
     SOLVERS,
     call,
     call_rewritten,
     equations,
     evaluate,
+    expanded,
     is_inexact,
     is_solver,
 )
 
 _JAX = Path(jax.__file__).parent
-_REWRITTEN = "scan", "while", "cond", "custom_jvp_call", "custom_vjp_call"
+_REWRITTEN = "scan", "while", "cond", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"
+_WITH_VJP = "custom_vjp_call", OPAQUE
 
 
-def hides_singularities(function: Frozen) -> bool:
-    """Whether the user has given a solver any operation that could need a guard."""
-    sealed = (
-        eqn
-        for eqn in equations(function.program.jaxpr)
-        if is_solver(eqn) or eqn.primitive.name == "custom_vjp_call"
-    )
+def hides_singularities(function: Frozen, behind_rules: bool) -> bool:
+    """Whether the user has given any operation that could need a guard to a solver, or to any function with a rule."""
+    rules = _WITH_VJP if behind_rules else ()
+    sealed = (e for e in equations(function.program.jaxpr) if is_solver(e) or e.primitive.name in rules)
     written = [inner for eqn in sealed for inner in _within(eqn) if _is_users(inner)]
     return may_be_singular({e.primitive.name for eqn in written for e in (eqn, *_within(eqn))})
 
@@ -54,6 +56,9 @@ def _run(program: ClosedJaxpr, operands: Sequence) -> list:
         if name in _REWRITTEN:
             return call_rewritten(eqn, operands, _run)
         results = call(eqn, *operands)
+        if name == OPAQUE:
+            mended = _run(expanded(eqn), list(map(stopped, operands)))
+            return [_standing_for(a, b) if is_float(a) else a for a, b in zip(mended, results, strict=True)]
         if name not in ("mul", "div") or not is_inexact(eqn.outvars[0]):
             return results
         zero = (operands[0] == 0) | (operands[1] == 0 if name == "mul" else jnp.isinf(operands[1]))
@@ -62,8 +67,19 @@ def _run(program: ClosedJaxpr, operands: Sequence) -> list:
     return evaluate(program, operands, apply)
 
 
+@jax.custom_jvp
+def _standing_for(value: Array, original: Array) -> Array:
+    """The value, with the derivative of the original, whose rule its expansion has lost."""
+    return value
+
+
+_standing_for.defjvp(lambda primals, tangents: (_standing_for(*primals), tangents[1]))
+
+
 def _within(eqn: JaxprEqn) -> list[JaxprEqn]:
-    return [inner for body in jaxprs_in_params(eqn.params) for inner in equations(body)]
+    bodies = [expanded(eqn).jaxpr] if eqn.primitive.name == OPAQUE else jaxprs_in_params(eqn.params)
+    found = [inner for body in bodies for inner in equations(body)]
+    return found + [inner for each in found if each.primitive.name == OPAQUE for inner in _within(each)]
 
 
 def _is_users(eqn: JaxprEqn) -> bool:

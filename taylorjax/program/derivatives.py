@@ -235,8 +235,8 @@ def _with_modes(function: Frozen) -> Frozen:
     elif forward and works(lambda fn: push(push(fn))):
         reverse, second = False, "forward"
     modes = Modes(forward, reverse, second)
-    # The usual derivatives have to stay linear code, for reverse mode to transpose.
-    modes = modes._replace(absorbing=not modes.are_usual and hides_singularities(function))
+    # A rule that has the usual derivatives holds no loop, so it is the user's own, and no solver's.
+    modes = modes._replace(absorbing=hides_singularities(function, behind_rules=not modes.are_usual))
     return function.with_program(modes=modes, key=(function.program.key, *keys))
 
 

@@ -44,8 +44,8 @@ class Modes(NamedTuple):
 
     @property
     def are_usual(self) -> bool:
-        """Whether the Hessian is forward over reverse, whose products are linear code."""
-        return self.reverse and self.second == "forward"
+        """Whether the Hessian is forward over reverse and needs no mending, so that its products are linear code."""
+        return self.reverse and self.second == "forward" and not self.absorbing
 
 
 @dataclasses.dataclass(frozen=True)

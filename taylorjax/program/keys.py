@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from taylorjax.program.tracing import is_tracer
-from taylorjax.program.walking import source_file
+from taylorjax.program.walking import OPAQUE, source_file
 
 _RULES = ("custom_jvp_call", "custom_vjp_call")
 _PLAIN_PACKAGES = ("jax", "jaxlib", "numpy", "builtins", "ml_dtypes", "functools")
@@ -101,7 +101,7 @@ class _Reader:
             self.has_rules |= not own
             rule = eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info if own else None
             return rule, self.value(eqn.params["call_jaxpr"])
-        if name == "call_hi_primitive" or any(map(_is_foreign, eqn.params.values())):
+        if name == OPAQUE or any(map(_is_foreign, eqn.params.values())):
             self.nests = self.has_rules = self.is_foreign = True
             return tuple(map(self.jaxpr, inner))  # for their callbacks
         return tuple((name, self.value(value)) for name, value in eqn.params.items())

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from taylorjax.program.tracing import is_float
-from taylorjax.program.walking import BILINEAR, CALLS, LINEAR, call, carried, evaluate, is_inexact
+from taylorjax.program.walking import BILINEAR, CALLS, LINEAR, OPAQUE, call, carried, evaluate, is_inexact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +164,7 @@ def _integrate(eqn: JaxprEqn, operands: list[Operand], varying: list[int], lengt
 
     def slopes(*both: Array) -> list[Operand]:
         values, tangents = both[: len(varying)], both[len(varying) :]
-        if eqn.primitive.name not in ("custom_vjp_call", "call_hi_primitive"):  # which forbid forward mode
+        if eqn.primitive.name not in ("custom_vjp_call", OPAQUE):  # which forbid forward mode
             return jax.jvp(function, values, tangents)[1]
         at, pull_back = jax.vjp(function, *values)
         return jax.vjp(pull_back, at)[1](tangents)[0]

@@ -25,6 +25,8 @@ CURVED = {
 # Libraries of solvers, which mind their own indices and singular values.
 SOLVERS = {"equinox", "diffrax", "lineax", "optimistix"}
 CALLS = ("jit", "remat2")
+# What `jax_custom_vjp3` makes of a function with a rule. It shows its operations only when it is lowered.
+OPAQUE = "call_hi_primitive"
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -88,6 +90,12 @@ def call_rewritten(eqn: JaxprEqn, operands: list, run: Callable[[ClosedJaxpr, Se
         return call(eqn, *operands, branches=tuple(map(rewritten, eqn.params["branches"])))
     name = {"while": "body_jaxpr", "scan": "jaxpr"}.get(eqn.primitive.name, "call_jaxpr")
     return call(eqn, *operands, **{name: rewritten(eqn.params[name])})
+
+
+def expanded(eqn: JaxprEqn) -> ClosedJaxpr:
+    """The ordinary operations that an opaque one stands for."""
+    lowered = jax.jit(lambda *operands: call(eqn, *operands)).trace(*(x.aval for x in eqn.invars)).lojax
+    return lowered.jaxpr
 
 
 def carried(scan: JaxprEqn) -> slice:

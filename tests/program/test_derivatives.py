@@ -237,9 +237,12 @@ def test_jaxs_newer_custom_vjp(run_script):
             return tj.least_squares(lambda k: odeint(lambda s, t: -k * s, 1.0, np.arange(3.0)) - 0.5 ** np.arange(3), 1)
         fit(), compiled.clear()
         print(fit().theta, sum(event.endswith("backend_compile_duration") for event in compiled))
+        rate = lambda p: 1 / (1 + (np.array([0, 1, 2, 4.0]) / p[0]) ** p[1])
+        decay = lambda p: odeint(lambda s, t: -rate(p) * s, jnp.ones(4), np.arange(2.0), rtol=1e-10)[1]
+        print(*tj.least_squares(lambda p: decay(p) - jnp.exp(-rate([2, 0.7])), [1, 0.5]).theta)
     """
     printed = np.array(run_script(source, JAX_CUSTOM_VJP3="1").split(), float)
-    np.testing.assert_allclose(printed, [3, 4, 4, np.log(2), 0], rtol=1e-6)
+    np.testing.assert_allclose(printed, [3, 4, 4, np.log(2), 0, 2, 0.7], rtol=1e-6)
 
 
 def test_a_solver_with_a_loose_tolerance():

@@ -3,7 +3,9 @@
 import diffrax
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
+import optimistix
 import pytest
 from jax import lax
 from jax.experimental.ode import odeint
@@ -172,3 +174,35 @@ def test_a_hessian_that_is_nan_is_no_sign_of_a_limit():
     square.defjvps(lambda tangent, _, x: tangent * (2 * x + jnp.sqrt(0 * x)))
     fit = tj.minimize(lambda t: jnp.sum(square(t - P)), [1, 1], method=tj.LBFGS())
     assert fit.status is tj.Status.STALLED and np.allclose(fit.theta, P)
+
+
+def by_root_find(share):
+    solver = optimistix.Newton(1e-12, 1e-12)
+    return optimistix.root_find(lambda x, _: x**3 + x - share(), solver, jnp.ones(7), throw=False).value
+
+
+def by_linear_solve(share):
+    operator = lineax.FunctionLinearOperator(lambda x: (1 + share()) * x, jax.ShapeDtypeStruct((7,), float))
+    return lineax.linear_solve(operator, jnp.ones(7), throw=False).value
+
+
+def cardano(share):
+    return 2 / 3**0.5 * jnp.sinh(jnp.arcsinh(1.5 * 3**0.5 * share) / 3)
+
+
+@pytest.mark.parametrize(
+    ("solve", "formula"), [(by_root_find, cardano), (by_linear_solve, lambda s: 1 / (1 + s))]
+)
+def test_a_dose_of_zero_inside_an_equation_solver(solve, formula):
+    def fitted(model, y):
+        fit = tj.least_squares(lambda p: model(p) - y, [1, 0.5], covariance=True)
+        return fit.theta[0], fit.standard_errors
+
+    y = formula(hill(P, DOSE)) + 0.002 * np.cos(np.arange(7))
+    found, truth = (
+        jax.value_and_grad(fitted, 1, has_aux=True)(model, y)
+        for model in (lambda p: solve(lambda: hill(p, DOSE)), lambda p: formula(hill(p, DOSE)))
+    )
+    np.testing.assert_allclose(
+        np.hstack(jax.tree.leaves(found)), np.hstack(jax.tree.leaves(truth)), 1e-5, 1e-9
+    )
