@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from taylorjax.boosting.data import kinship
-from taylorjax.boosting.data.cluster import Cluster, choose_cluster
 from taylorjax.boosting.data.dataset import Given, agree, read_given
 from taylorjax.boosting.data.folds import is_index_list, read_index_list
 from taylorjax.boosting.fitting import Wishes, fit
@@ -17,6 +16,7 @@ from taylorjax.boosting.model.forest import Forest
 from taylorjax.boosting.options import MAX_OUTPUTS, Options, check_sizes, monotone_signs, shared_outputs
 from taylorjax.boosting.train.criterion import agree_outputs, read_criterion
 from taylorjax.boosting.train.surface import Setup
+from taylorjax.inputs.cluster import Cluster, choose_cluster
 from taylorjax.inputs.options import check_count, check_number
 from taylorjax.inputs.tables.row_order import check_same_order
 from taylorjax.losses.loss import Loss, as_loss

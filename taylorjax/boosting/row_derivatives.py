@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from taylorjax.boosting.data.targets import read_target
 from taylorjax.boosting.train.criterion import trace_loss
 from taylorjax.boosting.train.objective import over_rows
+from taylorjax.inputs.tables.targets import read_target
 from taylorjax.losses.loss import as_loss
 from taylorjax.program.derivatives import hessian, linearize, off_zero
 from taylorjax.program.freezing import Frozen

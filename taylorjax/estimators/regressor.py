@@ -10,11 +10,11 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from taylorjax import losses
-from taylorjax.boosting.data.targets import read_target, read_weights
 from taylorjax.boosting.train.criterion import trace_loss
 from taylorjax.estimators.base import BoostingEstimator
 from taylorjax.inputs.tables.row_order import check_same_order
 from taylorjax.inputs.tables.table import named_columns
+from taylorjax.inputs.tables.targets import read_target, read_weights
 from taylorjax.losses.loss import Loss, as_loss
 from taylorjax.losses.observations import width
 

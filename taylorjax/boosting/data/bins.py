@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from taylorjax.boosting import kernels
-from taylorjax.boosting.data.cluster import Cluster
 from taylorjax.boosting.data.dataset import Dataset, Part
 from taylorjax.boosting.tree.formulas import scramble
 from taylorjax.boosting.tree.layout import MISSING, Binning, Columns
+from taylorjax.inputs.cluster import Cluster
 
 MAX_EDGES = MISSING - 1
 # Edges are quantiles of about this many rows, chosen by row number so that any split among hosts agrees.

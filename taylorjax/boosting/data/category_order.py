@@ -17,10 +17,10 @@ from taylorjax.boosting.data.bins import (
     in_edge_sample,
     quantile_edges,
 )
-from taylorjax.boosting.data.cluster import Cluster
 from taylorjax.boosting.data.dataset import Dataset
 from taylorjax.boosting.data.folds import fold_of
 from taylorjax.boosting.tree.layout import MISSING
+from taylorjax.inputs.cluster import Cluster
 
 ORDER_FOLDS = 10
 PRIOR_ROWS = 5.0

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from taylorjax.boosting.data.cluster import Cluster
 from taylorjax.boosting.data.schema import Schema, matrix_of, merge, schema_of, widen
-from taylorjax.boosting.data.targets import read_target, read_weights
+from taylorjax.inputs.cluster import Cluster
 from taylorjax.inputs.tables.row_order import check_same_order
 from taylorjax.inputs.tables.table import Table, read_table
+from taylorjax.inputs.tables.targets import read_target, read_weights
 
 
 class Part(NamedTuple):

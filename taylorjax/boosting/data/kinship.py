@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from taylorjax.boosting.data.cluster import Cluster
 from taylorjax.boosting.data.dataset import Dataset, Part
+from taylorjax.inputs.cluster import Cluster
 from taylorjax.inputs.tables.columns import as_categories, label_text, read_column
 
 # Rows with equal features are copies if their targets differ at most this share as often as any two rows' do.

@@ -8,8 +8,8 @@ import numpy as np
 from taylorjax.boosting import kernels
 from taylorjax.boosting.data.bins import BinnedColumn, choose_bins, stack
 from taylorjax.boosting.data.category_order import ranked_columns
-from taylorjax.boosting.data.cluster import Cluster
 from taylorjax.boosting.data.dataset import Dataset
+from taylorjax.inputs.cluster import Cluster
 
 _ROW_MULTIPLE = 256
 _capacities: list[int] = []

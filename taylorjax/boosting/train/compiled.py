@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from taylorjax.boosting.data.cluster import row_spec
 from taylorjax.boosting.train import rounds
 from taylorjax.boosting.train.objective import RowObjective
 from taylorjax.boosting.train.rounds import Record
 from taylorjax.boosting.train.state import Fixed, Progress, Rows, Scores, full_sample
 from taylorjax.boosting.tree.growth import Plan
 from taylorjax.boosting.tree.layout import Totals
+from taylorjax.inputs.cluster import row_spec
 
 # XLA passes that slow these programs: hoisting keeps more arrays of all the rows alive, splitting sums over a few
 # leaves only adds kernels, and library calls stop a row's few outputs from being fused. Unknown names are ignored.

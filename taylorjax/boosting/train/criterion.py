@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from taylorjax.boosting.data.dataset import Dataset
-from taylorjax.boosting.data.targets import rows_of
 from taylorjax.boosting.options import MAX_OUTPUTS
 from taylorjax.inputs.options import check_count
+from taylorjax.inputs.tables.targets import rows_of
 from taylorjax.inputs.whole_numbers import Convert, preferring_floats
 from taylorjax.losses.loss import Loss
 from taylorjax.program import indexing

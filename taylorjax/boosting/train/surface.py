@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from taylorjax.boosting import kernels
-from taylorjax.boosting.data.cluster import AXIS, Cluster, local_rows
 from taylorjax.boosting.data.dataset import Dataset, Part
 from taylorjax.boosting.data.shards import capacity_for
 from taylorjax.boosting.options import Options
@@ -19,6 +18,7 @@ from taylorjax.boosting.train.state import HELD_OUT, Rows, Scores
 from taylorjax.boosting.tree.growth import Plan
 from taylorjax.boosting.tree.layout import Totals
 from taylorjax.inputs.arrays import aligned_zeros, padded
+from taylorjax.inputs.cluster import AXIS, Cluster, local_rows
 
 
 class Setup(NamedTuple):

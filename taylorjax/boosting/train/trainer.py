@@ -7,13 +7,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from taylorjax.boosting.data.cluster import Cluster
 from taylorjax.boosting.model.assembly import Draft
 from taylorjax.boosting.train import compiled
 from taylorjax.boosting.train.rounds import chunk_capacity
 from taylorjax.boosting.train.state import Fixed, Progress, Scores, needs_damping
 from taylorjax.boosting.tree.growth import Plan
 from taylorjax.boosting.tree.layout import Trees
+from taylorjax.inputs.cluster import Cluster
 from taylorjax.progress import Pacer
 
 CHUNK_SECONDS = 0.5

@@ -6,8 +6,8 @@ import pytest
 
 import taylorjax as tj
 from taylorjax.boosting.data.category_order import ranked_columns
-from taylorjax.boosting.data.cluster import choose_cluster
 from taylorjax.boosting.data.dataset import agree, read_given
+from taylorjax.inputs.cluster import choose_cluster
 
 SQUARED = tj.losses.squared_error
 
