@@ -21,6 +21,9 @@ _EXPORTS = {
     "boosting.model.forest": ["Forest", "load"],
     "boosting.row_derivatives": ["row_derivatives"],
     "expansion": ["expand"],
+    "fitting.fit": ["fit"],
+    "fitting.laplace": ["laplace"],
+    "fitting.likelihood_ratio": ["likelihood_ratio"],
     "fitting.minimize": ["least_squares", "minimize", "root"],
     "fitting.result": ["Result"],
     "fitting.trace": ["Trace"],
@@ -44,6 +47,9 @@ if TYPE_CHECKING:
     from taylorjax.boosting.model.forest import load as load
     from taylorjax.boosting.row_derivatives import row_derivatives as row_derivatives
     from taylorjax.expansion import expand as expand
+    from taylorjax.fitting.fit import fit as fit
+    from taylorjax.fitting.laplace import laplace as laplace
+    from taylorjax.fitting.likelihood_ratio import likelihood_ratio as likelihood_ratio
     from taylorjax.fitting.minimize import least_squares as least_squares
     from taylorjax.fitting.minimize import minimize as minimize
     from taylorjax.fitting.minimize import root as root

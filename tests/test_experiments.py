@@ -105,9 +105,14 @@ def test_the_garch_fit_is_slsqps(script):
     loss = jax.jit(
         lambda x: garch.negative_log_likelihood(dict(zip(explosive.names, x, strict=True)), returns) / 1e3
     )
-    limit = optimize.LinearConstraint([1, 1, 0], ub=1)
+    limit = optimize.LinearConstraint([name != "omega" for name in explosive.names], ub=1)
     referee = optimize.minimize(
-        loss, [0.1, 0.8, 0.1], method="SLSQP", bounds=[(0.01, 1)] * 3, constraints=limit, tol=1e-13
+        loss,
+        [0.8 if name == "beta" else 0.1 for name in explosive.names],
+        method="SLSQP",
+        bounds=[(0.01, 1)] * 3,
+        constraints=limit,
+        tol=1e-13,
     )
     np.testing.assert_allclose(list(explosive.theta.values()), referee.x, rtol=1e-4)
     assert explosive.multipliers[0] < 0 == calm.multipliers[0]

@@ -44,8 +44,8 @@ def test_a_jit_that_is_the_first_to_use_the_package_traces_once(run_script):
 # From the bottom up. A module belongs to the longest name here that it starts with.
 LAYERS = """
     extras progress program inputs losses
-    optimize.control optimize.linalg.dense optimize.problem optimize.linalg optimize.verdict optimize.methods
-    optimize
+    optimize.control optimize.linalg.dense optimize.rows optimize.problem optimize.linalg optimize.verdict
+    optimize.methods optimize
     fitting search expansion
     boosting.tree boosting.kernels boosting.data boosting.options boosting.model boosting.train boosting.judge
     boosting estimators plot

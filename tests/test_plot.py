@@ -1,5 +1,6 @@
 import io
 
+import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import pytest
@@ -85,3 +86,48 @@ def test_forests_pictures_keep_users_text():
         for axes, texts in ((ax, [r"$\frac$", "a&lt;b [m]", "cost in $"]), (curves, ["_$1 or $2, train"])):
             axes.figure.savefig(svg := io.StringIO(), format="svg")
             assert all(f"{text}</text>" in svg.getvalue() for text in texts)
+
+
+@pytest.mark.parametrize("starts", [(1.0, 9.0), ([1.0, 1.0], [-8.0, 6.0])])
+def test_a_later_path_is_not_cropped(starts):
+    def loss(theta):
+        return (theta**2).sum()
+
+    runs = [tj.minimize(loss, start, method=tj.GradientDescent(0.1), trace=True) for start in starts]
+    ax = plot.path(loss, runs[1], label="later", ax=plot.path(loss, runs[0]))
+    for name in "steps", "later":
+        for values, (low, high) in zip(lines(ax)[name], (ax.get_xlim(), ax.get_ylim()), strict=True):
+            assert low < values.min() and values.max() < high
+    assert sum(artist.get_gid() == "loss" for artist in ax.get_children()) == 1
+    assert plot.path(loss, runs[1], ax=plot.path(loss, runs[0], -2 + 0 * runs[0].theta, 2)).get_xlim() == (
+        -2,
+        2,
+    )
+
+
+def test_two_grids_of_plain_numbers_make_a_map():
+    ax = plot.sweep(tj.sweep(lambda a, b: a - 10 * b, a=[3, 1, 2], b=[0, 1]))
+    assert ax.collections[0].get_array().tolist() == [[1, -9], [2, -8], [3, -7]]
+    assert (ax.get_xlabel(), ax.get_ylabel(), len(ax.figure.axes)) == ("a", "b", 2)
+
+
+def test_profiles_and_contours_of_a_normal_sample():
+    y = np.random.default_rng(0).normal(3, 2, 15)
+
+    def loss(theta, y):
+        return jnp.log(theta["$s$"]) + (y - theta["m"]) ** 2 / (2 * theta["$s$"] ** 2)
+
+    fit = tj.fit(loss, {"m": 0, "$s$": 1}, y)
+    drawn = lines(plot.profile(fit, "m"))
+    m, deviance = drawn["profile"]
+    np.testing.assert_allclose(deviance, 15 * np.log1p((m - y.mean()) ** 2 / y.var()), atol=1e-8)
+    np.testing.assert_allclose(
+        drawn["95% interval"][0], [end["m"] for end in fit.intervals(method="profile")]
+    )
+    ax = plot.contour(fit, "m", "$s$", levels=[0.9, 0.5])
+    m, s = ax.collections[0].get_paths()[1].vertices.T
+    rise = loss({"m": m[:, None], "$s$": s[:, None]}, y).sum(1) - fit.loss
+    np.testing.assert_allclose(2 * rise, 4.60517, rtol=0.01)
+    assert m.min() < y.mean() - 0.8 and m.max() > y.mean() + 0.8 and ax.get_ylabel() == r"\$s\$"
+    with pytest.raises(ValueError, match="no parameter 'mean'"):
+        plot.profile(fit, "mean")

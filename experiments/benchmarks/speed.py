@@ -23,6 +23,8 @@ PACKAGES = [
     "optimistix",
     "optax",
     "diffrax",
+    "glum",
+    "iminuit",
 ]
 
 
@@ -43,6 +45,7 @@ def main():
         ("speed_minimize", "nist"),
         ("speed_sweep", None),
         ("speed_ode", None),
+        ("speed_fit", None),
     ]:
         options = [f"--{data}", folders[data]] if folders.get(data) else []
         subprocess.run([sys.executable, Path(__file__).with_name(f"{script}.py"), *options], check=True)

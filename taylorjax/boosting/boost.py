@@ -17,6 +17,7 @@ from taylorjax.boosting.options import MAX_OUTPUTS, Options, check_sizes, monoto
 from taylorjax.boosting.train.criterion import agree_outputs, read_criterion
 from taylorjax.boosting.train.surface import Setup
 from taylorjax.inputs.cluster import Cluster, choose_cluster
+from taylorjax.inputs.groups import read_groups
 from taylorjax.inputs.options import check_count, check_number
 from taylorjax.inputs.tables.row_order import check_same_order
 from taylorjax.losses.loss import Loss, as_loss
@@ -89,7 +90,7 @@ def boost(
         outputs = check_count("outputs", outputs, 1, MAX_OUTPUTS)
         _check_link(earlier, loss)
         given, share, masks = _read_data(loss, (X, y, weights), validation, groups)
-        labels = None if groups is None else kinship.read_groups(groups, len(given[0].weight))
+        labels = None if groups is None else read_groups(groups, len(given[0].weight))
         if loss.couples_rows:
             _refuse_for_coupled(options, [each.weight for each in given], shared, cluster)
         needed = [loss.outputs(each.y) if callable(loss.outputs) else loss.outputs for each in given]

@@ -1,1 +1,1 @@
-"""`minimize` and `least_squares` on top of the solver, with their results."""
+"""`minimize`, `least_squares` and `fit` on top of the solver, with their results and what can be inferred."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from taylorjax.fitting.covariance import Caveat
+from taylorjax.fitting.covariance import Basis, Caveat, Details
 from taylorjax.optimize.verdict.status import Ending
 
 DIFFERENCES = "JAX has no second derivative here, so the Hessian is from differences of the exact gradient."
@@ -76,6 +76,24 @@ def of_ending(ending: Ending, heading: np.ndarray, names: list[str]) -> str:
 
 def of_caveat(caveat: Caveat, unknown: np.ndarray, names: list[str]) -> str:
     return _CAVEATS[caveat].format(_listed([names[i] for i in np.flatnonzero(unknown)]))
+
+
+def of_basis(basis: Basis, loss: float, freedom: float, details: Details) -> str:
+    if basis == Basis.RESIDUALS:
+        return f"The loss is half the sum of squared residuals, with {freedom:g} degrees of freedom."
+    if basis == Basis.SIGMA:
+        from scipy import special
+
+        p_value = f" (p = {special.chdtrc(freedom, 2 * loss):.3g})" if freedom > 0 else ""
+        return f"χ² = {2 * loss:.6g} with {freedom:g} degrees of freedom{p_value}. The errors are from sigma as given."
+    if np.isnan(details.observations):
+        return "The loss is taken to be a negative log-likelihood: a sum over observations, not a mean."
+    kind = (
+        "sandwich errors"
+        if basis == Basis.SANDWICH
+        else "errors that take the loss for a negative log-likelihood"
+    )
+    return f"{float(details.observations):,.10g} observations, with {kind}."
 
 
 def _listed(items: list[str]) -> str:

@@ -1,7 +1,6 @@
 """The record of a run, one row a step."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from taylorjax.extras import require
+from taylorjax.fitting.report import align
 from taylorjax.inputs.theta import Layout
 from taylorjax.optimize.recording import Recording
 from taylorjax.program.tracing import is_traced
@@ -41,7 +41,7 @@ class Trace:
         """The table of a single run, with one column for each entry of theta."""
         if self.loss.ndim != 1:
             raise ValueError("This trace holds many runs. Pick one: jax.tree.map(lambda x: x[i], trace).")
-        names = self._layout.names()
+        order, names = self._layout.order, self._layout.listed_names()
         rows = max(int(np.sum(~np.isnan(self.loss))), 1)
         table = {"iter": np.arange(rows)}
         for field in dataclasses.fields(self)[:-1]:
@@ -54,7 +54,7 @@ class Trace:
             else:
                 prefix = "" if field.name == "theta" else f"{field.name}:"
                 prefixes = [f"theta:{n}" if not prefix and n in _RESERVED else prefix + n for n in names]
-                table.update(zip(prefixes, block.T, strict=True))
+                table.update(zip(prefixes, block.T[order], strict=True))
         return table
 
     def to_frame(self) -> Any:
@@ -80,14 +80,12 @@ class Trace:
 _RESERVED = {"iter", *(field.name for field in dataclasses.fields(Trace))}
 
 
-def align(columns: Sequence[Sequence[str]]) -> str:
-    """Columns of text as right-aligned lines."""
-    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-    return "\n".join("  ".join(row) for row in zip(*padded, strict=True))
+def in_listed_order(matrix: Array, layout: Layout) -> Array:
+    return matrix[..., layout.order[:, None], layout.order] if layout.places else matrix
 
 
 def shaped_like_theta(rows: Recording, layout: Layout) -> Trace:
     shaped = {name: layout.unflatten(rows[name]) for name in ("theta", "gradient", "epsilon")}
-    if rows["hessian"] is not None and layout.is_scalar:
-        shaped["hessian"] = rows["hessian"][:, 0, 0]
+    if (hessian := rows["hessian"]) is not None:
+        shaped["hessian"] = hessian[:, 0, 0] if layout.is_scalar else in_listed_order(hessian, layout)
     return Trace(**rows | shaped, _layout=layout)

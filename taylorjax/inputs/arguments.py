@@ -35,9 +35,17 @@ class Traced(NamedTuple):
 
 def freeze_with_args(fn: Callable, layout: Layout, args: object, tidy: Callable, theta: ArrayLike) -> Traced:
     """theta ↦ tidy(fn(theta, *args)), checked at one flat theta."""
-    args = args if isinstance(args, tuple) else (args,)
-    paths, structure = jax.tree.flatten_with_path(args, is_leaf=is_number_list)
-    given = dict(zip(_names(fn, [path for path, _ in paths]), [leaf for _, leaf in paths], strict=True))
+    function, data = freeze_unchecked(fn, layout, args, tidy)
+    return Traced(function, data, check_indices(function, theta))
+
+
+def freeze_unchecked(
+    fn: Callable, layout: Layout, args: object, tidy: Callable, row: Callable[[Convert], object] | None = None
+) -> tuple[Frozen, dict[str, Array]]:
+    """With `row`, which gives an example of one, it is (row, theta) ↦ tidy(fn(theta, row, *args))."""
+    paths, structure = jax.tree.flatten_with_path(as_tuple(args), is_leaf=is_number_list)
+    names = _names(fn, [path for path, _ in paths], skipped=1 if row is None else 2)
+    given = dict(zip(names, [leaf for _, leaf in paths], strict=True))
     check_same_order(given)
     for name, series in given.items():
         if is_series(series):
@@ -69,18 +77,19 @@ def freeze_with_args(fn: Callable, layout: Layout, args: object, tidy: Callable,
 
         leaves = list(itertools.starmap(passed, given.items()))
         sizes = [math.prod(x.shape) for x in leaves if isinstance(x, Array | Frame) and x.shape]
-        if sizes and not any(sizes):
+        if sizes and not any(sizes) and row is None:
             raise ValueError("The data in args is empty.")
 
-        def flat(theta: Array) -> Array:
-            return tidy(fn(layout.unflatten(theta), *jax.tree.unflatten(structure, leaves)))
+        def flat(*inputs: Array) -> Array:
+            return tidy(fn(layout.unflatten(inputs[-1]), *inputs[:-1], *structure.unflatten(leaves)))
 
-        function = freeze(flat, layout.example, source=fn, data=list(given.values()))
+        examples = () if row is None else (row(convert),)
+        function = freeze(flat, *examples, layout.example, source=fn, data=list(given.values()))
         _check_broadcasting(flat, function, data)
         return function, data
 
     try:
-        function, data = preferring_floats(attempt)
+        return preferring_floats(attempt)
     except (TypeError, ValueError) as error:
         for name, value in others.items():
             try:
@@ -90,13 +99,21 @@ def freeze_with_args(fn: Callable, layout: Layout, args: object, tidy: Callable,
             except TypeError as note:
                 error.add_note(str(note))
         raise
+
+
+def as_tuple(args: object) -> tuple:
+    return args if isinstance(args, tuple) else (args,)
+
+
+def check_indices(function: Frozen, theta: ArrayLike) -> ArrayLike:
+    """Raise if an index is past the end. Where that is not known yet, whether all are in range."""
     if not indexing.may_overrun(function):
-        return Traced(function, data, True)
+        return True
     with jax.ensure_compile_time_eval() if not is_traced(function, theta) else contextlib.nullcontext():
         overruns = _overruns(*jax.tree.map(stopped, (function, theta)))
     if not is_tracer(overruns) and overruns:
         raise IndexError(indexing.ADVICE)
-    return Traced(function, data, ~overruns if is_tracer(overruns) else True)
+    return ~overruns if is_tracer(overruns) else True
 
 
 def _overruns(function: Frozen, theta: Array) -> Array:
@@ -105,10 +122,10 @@ def _overruns(function: Frozen, theta: Array) -> Array:
     )
 
 
-def _names(fn: Callable, paths: list[tuple]) -> list[str]:
+def _names(fn: Callable, paths: list[tuple], skipped: int) -> list[str]:
     """What the function calls each leaf of `args`."""
     code = getattr(fn, "__code__", None)
-    own = code.co_varnames[1 + inspect.ismethod(fn) : code.co_argcount] if code else ()
+    own = code.co_varnames[skipped + inspect.ismethod(fn) : code.co_argcount] if code else ()
     stems = [own[path[0].idx] if path[0].idx < len(own) else f"args[{path[0].idx}]" for path in paths]
     return [stem + jax.tree_util.keystr(path[1:]) for stem, path in zip(stems, paths, strict=True)]
 
@@ -136,7 +153,7 @@ def _check_broadcasting(flat: Callable, function: Frozen, data: dict[str, Array]
         tracing_in(new_state()),
     ):
         warnings.simplefilter("always")
-        jax.eval_shape(lambda theta: flat(theta), *function.arguments)
+        jax.eval_shape(lambda *inputs: flat(*inputs), *function.arguments)
     for name, (rows, _) in ((name, column.shape) for name, column in columns.items()):
         if any(f"({rows}, 1)" in str(each.message) and f"({rows},)" in str(each.message) for each in told):
             raise ValueError(
@@ -162,6 +179,29 @@ def one_vector(value: object) -> Array:
     if sum(part.size for part in parts) == 0:
         raise ValueError("residuals returned nothing to fit. Is the data empty?")
     return jnp.concatenate(parts)
+
+
+def freeze_any_value(name: str, fn: Callable, layout: Layout, theta: ArrayLike) -> tuple[Traced, Layout]:
+    """A function of theta that returns any pytree, as one that returns a flat vector; and that pytree's layout."""
+    shapes: list[Layout] = []
+
+    def flat(value: object) -> Array:
+        leaves, structure = jax.tree.flatten(value, is_leaf=_is_row_of_numbers)
+        arrays = [real(name, jnp.asarray(x) if isinstance(x, list | tuple) else x) for x in leaves]
+        shapes.append(Layout(structure, tuple(x.shape for x in arrays), tuple(x.dtype for x in arrays)))
+        return jnp.concatenate(
+            [jnp.zeros(0, layout.dtype), *(x.ravel().astype(layout.dtype) for x in arrays)]
+        )
+
+    try:
+        return freeze_with_args(fn, layout, (), flat, theta), shapes[-1]
+    except Exception as error:
+        error.add_note(f"This is from {name}, which is called with theta alone.")
+        raise
+
+
+def _is_row_of_numbers(value: object) -> bool:
+    return is_number_list(list(value) if type(value) is tuple else value)
 
 
 def real(name: str, value: object) -> Array:

@@ -1,21 +1,16 @@
 """Arrays from whatever holds the user's numbers."""
 
 import contextlib
-import math
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
 
+from taylorjax.inputs.copies import private_copy
 from taylorjax.program.tracing import is_traced
-
-ALIGNMENT = 64  # bytes; JAX's CPU device adopts memory that starts at a multiple of this without a copy
-_LARGE_BYTES = 2**22  # from this size, a copy of our own into such memory is several times faster than JAX's
 
 
 def is_number_list(value: object) -> bool:
@@ -39,19 +34,6 @@ def as_array(value: Any) -> Any:
         with contextlib.suppress(TypeError, ValueError):  # it need not be numbers
             return as_floats(value, "it")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    room = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, room, offset=-room.ctypes.data % ALIGNMENT)
-
-
-def padded(arrays: Sequence[np.ndarray], rows: int, fill: ArrayLike = 0) -> np.ndarray:
-    """The arrays one after another in aligned memory, then `fill` up to so many rows."""
-    out, end = aligned_zeros((rows, *arrays[0].shape[1:]), arrays[0].dtype), sum(map(len, arrays))
-    np.concatenate(arrays, out=out[:end])
-    out[end:] = fill
-    return out
 
 
 def as_floats(value: Any, name: str) -> np.ndarray:
@@ -90,8 +72,7 @@ def on_default_device(array: Array | np.ndarray) -> Array:
     if array.dtype.kind in "iu":  # narrow and unsigned integers wrap around in y * y or -y
         fits = np.all(array.astype(jax.dtypes.canonicalize_dtype(int)) == array)
         array = array.astype(int if fits else float, copy=False)
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(padded([array], len(array)) if array.nbytes > _LARGE_BYTES else array)
+    return private_copy(array)
 
 
 def _sharded_automatically(array: Array) -> Array:

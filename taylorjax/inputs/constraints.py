@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from taylorjax.inputs.arguments import check_labels, freeze_with_args, real
+from taylorjax.inputs.arguments import check_labels, freeze_any_value
 from taylorjax.inputs.arrays import is_series
 from taylorjax.inputs.bounds import spread
 from taylorjax.inputs.theta import Layout
@@ -61,28 +60,11 @@ def read_constraints(constraints: object, layout: Layout, theta: ArrayLike) -> d
 
 
 def _read(name: str, constraint: Constraint, layout: Layout, theta: ArrayLike) -> Read:
-    shapes: list[Layout] = []
-
-    def flat(value: object) -> Array:
-        leaves, structure = jax.tree.flatten(value, is_leaf=_is_row_of_numbers)
-        arrays = [
-            real(name, jnp.asarray(leaf) if isinstance(leaf, list | tuple) else leaf) for leaf in leaves
-        ]
-        shapes.append(Layout(structure, tuple(x.shape for x in arrays), tuple(x.dtype for x in arrays)))
-        return jnp.concatenate(
-            [jnp.zeros(0, layout.dtype), *(x.ravel().astype(layout.dtype) for x in arrays)]
-        )
-
     if constraint.lower is None and constraint.upper is None:
         raise ValueError(f"{name} has no limit. Give it lower, upper, or both alike for an equality.")
     for limit in filter(is_series, jax.tree.leaves((constraint.lower, constraint.upper))):
         check_labels(f"the limit of {name}", limit.index, layout)
-    try:
-        function, _, valid = freeze_with_args(constraint.fn, layout, (), flat, theta)
-    except Exception as error:
-        error.add_note(f"This is from {name}, which is called with theta alone.")
-        raise
-    own = shapes[-1]
+    (function, _, valid), own = freeze_any_value(name, constraint.fn, layout, theta)
     if not own.size:
         raise ValueError(f"{name} returns nothing to constrain.")
     lower, upper = (
@@ -100,11 +82,3 @@ def _read(name: str, constraint: Constraint, layout: Layout, theta: ArrayLike) -
             f"lower is {lower[entry]} and upper is {upper[entry]}."
         )
     return Read(function, lower, upper, own, valid & ~wrong.any())
-
-
-def _is_row_of_numbers(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and not hasattr(value, "_fields")
-        and all(np.isscalar(item) or getattr(item, "ndim", None) == 0 for item in value)
-    )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from taylorjax.optimize.control import choose, like
-from taylorjax.optimize.methods.protocol import GOING, STUCK, Course, Method, Step
+from taylorjax.optimize.methods.protocol import GOING, HANDED_ON, STUCK, Course, Method, Step
 from taylorjax.optimize.problem import Point, Problem
 from taylorjax.optimize.recording import Recording, blank_trace, record
 from taylorjax.optimize.verdict.status import Ending
@@ -18,7 +18,6 @@ from taylorjax.program.derivatives import off_zero
 
 # Beside the methods' signals, two more reasons to ask for the certificate. A code from 0 up is an `Ending`.
 OUT_OF_STEPS, ESCAPED = -5, -6
-HANDED_ON = -7  # from the opening, with no need of a certificate
 # Reasons for a first round of the method of multipliers: there are constraints, or a kink is in the way.
 UNPOSED, KINKED = -8, -9
 # A run has not run away unless it has gone this many times further than its start, which may be huge itself.
@@ -97,9 +96,11 @@ def take_over(task: Task, state: State) -> State:
 def advance(task: Task, state: State, trials: Array | None = None) -> State:
     """Step until the run ends or needs the certificate, or for at most so many trials."""
     if trials is None:
-        return lax.while_loop(lambda s: s.code == GOING, lambda s: _try(task, s), state)
+        return lax.while_loop(lambda s: s.code == GOING, lambda s: try_once(task, s), state)
     return lax.while_loop(
-        lambda c: (c[0].code == GOING) & (c[1] > 0), lambda c: (_try(task, c[0]), c[1] - 1), (state, trials)
+        lambda c: (c[0].code == GOING) & (c[1] > 0),
+        lambda c: (try_once(task, c[0]), c[1] - 1),
+        (state, trials),
     )[0]
 
 
@@ -112,7 +113,7 @@ def _step(task: Task, state: State) -> Step:
     return method.step(task.problem, state.memory, _course(task, state))
 
 
-def _try(task: Task, state: State) -> State:
+def try_once(task: Task, state: State) -> State:
     old, starting, step = state.point, state.steps < 0, _step(task, state)
     step = step._replace(proposal=task.problem.clip(step.proposal))
     if state.watch is None:

@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from taylorjax.inputs.theta import Layout
+from taylorjax.optimize.rows import Rows
 from taylorjax.program import derivatives
 from taylorjax.program.freezing import Frozen
 
+T = TypeVar("T")
 # The most parameters for which a dense Hessian is formed.
 MAX_DENSE = 5000
 
@@ -70,6 +72,8 @@ class Problem:
     # A size for each parameter, where the loss adds it to numbers that large. It is no finer than their rounding.
     reference: Array | None = None
     root: Array | None = None  # if only residuals of zero will do, the factors by which they have been evened
+    rows: Rows | None = None  # the same loss, where it is known to be a sum over these
+    in_blocks: bool = dataclasses.field(default=False, metadata={"static": True})  # and is evaluated by them
 
     @property
     def least_squares(self) -> bool:
@@ -84,8 +88,21 @@ class Problem:
     def terms(self) -> list[tuple[Frozen, Callable]]:
         return [(self.function, lambda theta: self.total(self.function(theta))), *self.penalties]
 
+    @property
+    def functions(self) -> list[Frozen]:
+        return [self.function, *(each.function for each in self.constraints)]
+
+    def of_own_term(self, derive: Callable[[Frozen, Callable], T], directions: int = 1) -> T:
+        """`derive(function, term)` for the loss without penalties. What it gives must add up over rows."""
+        if self.rows is None or not self.in_blocks:
+            return derive(*self.terms[0])
+        return self.rows.summed(lambda block: derive(block.function, block.loss), directions)
+
+    def _over_terms(self, derive: Callable[[Frozen, Callable], T], directions: int = 1) -> T:
+        return _summed([self.of_own_term(derive, directions), *(derive(*term) for term in self.penalties)])
+
     def loss(self, theta: Array) -> Array:
-        return _summed(term(theta) for _, term in self.terms)
+        return self._over_terms(lambda _, term: term(theta))
 
     def violation(self, theta: Array) -> Array:
         """The furthest that any constraint is beyond a limit."""
@@ -100,16 +117,14 @@ class Problem:
 
     def expand(self, theta: Array) -> Point:
         """The loss and its gradient."""
-        return Point(theta, *_summed(derivatives.value_and_grad(*term, theta) for term in self.terms))
+        return Point(theta, *self._over_terms(lambda *term: derivatives.value_and_grad(*term, theta)))
 
     def expand_twice(self, theta: Array) -> Point:
         """The loss, its gradient and its Hessian."""
-        return Point(theta, *_summed(self._hessians(self.terms, theta)))
+        return Point(theta, *self._over_terms(lambda *term: self._hessian(term, theta), theta.size))
 
-    def _hessians(self, terms: list, theta: Array) -> list[tuple]:
-        return [
-            derivatives.hessian(function, term, theta, (self.lower, self.upper)) for function, term in terms
-        ]
+    def _hessian(self, term: tuple, theta: Array) -> tuple[Array, Array, Array]:
+        return derivatives.hessian(term[0], term[1], theta, (self.lower, self.upper))
 
     def with_hessian(self, point: Point) -> Point:
         return point._replace(hessian=self.expand_twice(point.theta).hessian)
@@ -120,18 +135,31 @@ class Problem:
 
     def expand_gauss_newton(self, theta: Array) -> Point:
         """The loss and its gradient, with JᵀJ for the Hessian."""
+        residuals, g, h = self._normal_equations(theta)
+        own = jnp.sum(residuals**2) / 2, g.astype(theta.dtype), h.astype(theta.dtype)
+        return Point(theta, *_summed([own, *(self._hessian(term, theta) for term in self.penalties)]))
+
+    def _normal_equations(self, theta: Array) -> tuple[Array, Array, Array]:
+        if derivatives.has_large_jacobian(self.function):
+            return derivatives.gram(self.function, theta)
         residuals, rows = derivatives.jacobian(self.function, theta, (self.lower, self.upper), exact=False)
         # Sums over explicitly sharded residuals have to say that every device wants the result.
         whole = jax.P() if any(jax.typeof(residuals).sharding.spec) else None
         g, h = (jnp.dot(rows, b, precision="highest", out_sharding=whole) for b in (residuals, rows.T))
         if not self.function.program.modes.forward:  # the rows may be differences, but the gradient is exact
             g = derivatives.value_and_grad(*self.terms[0], theta)[1]
-        own = jnp.sum(residuals**2) / 2, g.astype(theta.dtype), h.astype(theta.dtype)
-        return Point(theta, *_summed([own, *self._hessians(self.penalties, theta)]))
+        return residuals, g, h
 
     def hessian_product(self, theta: Array, free: Array | None) -> Callable[[Array], Array]:
         """v ↦ Hv among the free parameters; on the others it is the identity."""
-        products = [derivatives.linearize(*term, theta, (self.lower, self.upper))[2] for term in self.terms]
+
+        def linear(function: Frozen, term: Callable) -> Callable[[Array], Array]:
+            return derivatives.linearize(function, term, theta, (self.lower, self.upper))[2]
+
+        def afresh(vector: Array) -> Array:  # what a linearisation keeps would grow with the rows
+            return self._over_terms(lambda *term: linear(*term)(vector))
+
+        products = [afresh] if self.in_blocks else [linear(*term) for term in self.terms]
 
         def product(vector: Array) -> Array:
             image = _summed(each(only(free, vector)) for each in products)

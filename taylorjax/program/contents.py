@@ -6,13 +6,14 @@ import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from taylorjax.program.freezing import Frozen
-from taylorjax.program.walking import equations, inlined, shape
+from taylorjax.program.walking import equations, inlined, needed, shape
 
 # These yield no more than they are given, and are often given data that all the lanes share.
 _REARRANGING = {
     "transpose", "reshape", "squeeze", "slice", "convert_element_type", "stop_gradient", "device_put",
     "optimization_barrier",
 }  # fmt: skip
+_SELECTING = _REARRANGING | {"broadcast_in_dim", "concatenate", "stack", "unstack", "dynamic_slice", "gather"}
 _LAPACK = {name.removesuffix("_p") for name in dir(jax.lax.linalg) if name.endswith("_p")}
 
 
@@ -37,7 +38,30 @@ def may_deadlock(function: Frozen | jax.stages.Traced) -> bool:
 def widest(function: Frozen) -> int:
     """The entries in the largest array that one call takes, computes or returns."""
     ends = jax.tree.leaves((function.arguments, function.output))
-    return max([_widest(function.program.jaxpr), *(end.size for end in ends)])
+    return max([widest_computed(function), *(end.size for end in ends)])
+
+
+def widest_computed(function: Frozen) -> int:
+    return _widest(function.program.jaxpr)
+
+
+def used_arguments(function: Frozen) -> list[bool]:
+    """For each leaf of the arguments, whether the result depends on it."""
+    jaxpr = inlined(function.program.jaxpr).jaxpr
+    read = {id(x) for eqn in needed(jaxpr) for x in eqn.invars} | set(map(id, jaxpr.outvars))
+    return [id(x) in read for x in jaxpr.invars[len(function.constants) :]]
+
+
+def tested_for_nan(function: Frozen) -> list[bool]:
+    """For each leaf of the arguments, whether the function asks if it, or a part of it, is NaN."""
+    jaxpr = inlined(function.program.jaxpr).jaxpr
+    tested: set[int] = set()
+    for eqn in reversed(jaxpr.eqns):
+        name, operands = eqn.primitive.name, list(map(id, eqn.invars))
+        asks = name == "is_finite" or (name in ("ne", "eq") and operands[0] == operands[1])
+        if asks or (name in _SELECTING and not tested.isdisjoint(map(id, eqn.outvars))):
+            tested.update(operands)
+    return [id(x) in tested for x in jaxpr.invars[len(function.constants) :]]
 
 
 def broadcasts_to_square(function: Frozen, columns: Sequence[int]) -> bool:

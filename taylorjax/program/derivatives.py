@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from taylorjax.program import differences
 from taylorjax.program.absorbing import hides_singularities, with_absorbing_zeros
+from taylorjax.program.contents import widest
 from taylorjax.program.differences import Box
 from taylorjax.program.freezing import Frozen, Modes, Program, keyed_on, remembered
 from taylorjax.program.freshness import tracing_in
@@ -24,8 +25,8 @@ from taylorjax.program.keys import lowered_key
 from taylorjax.program.tracing import is_float, is_tracer
 from taylorjax.program.walking import BILINEAR, CURVED, LINEAR, equations, is_inexact
 
-# Columns are computed this many at a time, which bounds the memory that the function's arrays take.
-COLUMNS_AT_ONCE = 128
+# Columns are computed so many at a time, or as few as keep each of the function's arrays to so many entries.
+COLUMNS_AT_ONCE, ENTRIES_AT_ONCE = 128, 2**24
 # Up to this many, a GPU is quicker at the sums that single columns become than at a batch of tiny matrix products.
 SINGLE_COLUMNS = 8
 # A program made of these has every derivative in every mode, so none need be tried.
@@ -57,7 +58,7 @@ def value_and_grad(function: Frozen, fn: Callable, x: Array) -> tuple[Array, Arr
     with _rules_of(function):
         if function.program.modes.reverse:
             return jax.value_and_grad(fn)(x)
-        value, slopes = _columns(lambda direction: jax.jvp(fn, (x,), (direction,)), x)
+        value, slopes = _columns(function, lambda direction: jax.jvp(fn, (x,), (direction,)), x)
     return value, slopes.reshape(x.shape).astype(x.dtype)
 
 
@@ -97,7 +98,7 @@ def hessian(function: Frozen, fn: Callable, x: Array, box: Box = _NO_BOX) -> tup
             return both, change[1]
 
         with _rules_of(function):
-            (value, g), matrix = _columns(column, x)
+            (value, g), matrix = _columns(function, column, x)
         return value, g, matrix
     value, g, product = linearize(function, fn, x, box)
     # One by one: a batch of such columns is slower to compile, and a callback may forbid it.
@@ -118,13 +119,27 @@ def jacobian(function: Frozen, x: Array, box: Box = _NO_BOX, exact: bool = True)
         return function(x), _mended(function, lambda plain: jacobian(plain, x)[1])
     with _rules_of(function):
         if modes.forward:
-            return _columns(lambda direction: jax.jvp(function, (x,), (direction,)), x)
+            return _columns(function, lambda direction: jax.jvp(function, (x,), (direction,)), x)
         value, pull = jax.vjp(function, x)
         if modes.second == "forward":  # then `pull` is plain linear code, and its transpose is forward mode
             push = jax.vjp(pull, jnp.zeros_like(value))[1]
-            return value, lax.map(lambda v: push((v,))[0], basis, batch_size=COLUMNS_AT_ONCE)
+            return value, lax.map(lambda v: push((v,))[0], basis, batch_size=_at_once(function))
         place = jnp.arange(len(value))
         return value, lax.map(lambda i: pull((place == i).astype(value.dtype))[0], place).T
+
+
+def has_large_jacobian(function: Frozen) -> bool:
+    """Whether `gram` should stand in for `jacobian`."""
+    modes, (x,) = function.program.modes, function.arguments
+    return modes.forward and modes.are_usual and function.output.size * x.size > ENTRIES_AT_ONCE
+
+
+def gram(function: Frozen, x: Array) -> tuple[Array, Array, Array]:
+    """The results r, with Jᵀr and JᵀJ. Only a few columns of J exist at any time."""
+    with _rules_of(function):
+        value, pull = jax.vjp(function, x)
+        matrix = _columns(function, lambda v: ((), pull(jax.jvp(function, (x,), (v,))[1])[0]), x)[1]
+        return value, pull(value)[0], matrix
 
 
 def push_gradient(function: Frozen, fn: Callable, primal: Any, tangent: Any) -> Any:
@@ -171,16 +186,20 @@ def _rules_of(function: Frozen) -> contextlib.AbstractContextManager:
     return tracing_in(function.program.state) if function.program.has_rules else contextlib.nullcontext()
 
 
-def _columns(column: Callable[[Array], tuple], x: Array) -> tuple:
+def _at_once(function: Frozen) -> int:
+    return min(COLUMNS_AT_ONCE, max(1, ENTRIES_AT_ONCE // widest(function)))
+
+
+def _columns(function: Frozen, column: Callable[[Array], tuple], x: Array) -> tuple:
     """`column(direction)` gives a value that all directions share, and its change along this one."""
     basis = jnp.eye(x.size, dtype=x.dtype).reshape(x.size, *x.shape)
     if x.size <= SINGLE_COLUMNS and jax.default_backend() != "cpu":
         values, changes = zip(*map(column, basis), strict=True)
         return values[0], jax.tree.map(lambda *parts: jnp.stack(parts), *changes)
-    if x.size <= COLUMNS_AT_ONCE:
+    if x.size <= (batch := _at_once(function)):
         values, changes = jax.vmap(column)(basis)  # a mutable array makes the value look batched
         return jax.tree.map(lambda x: x[0], values), changes
-    return column(basis[0])[0], lax.map(lambda v: column(v)[1], basis, batch_size=COLUMNS_AT_ONCE)
+    return column(basis[0])[0], lax.map(lambda v: column(v)[1], basis, batch_size=batch)
 
 
 def _examined(function: Frozen) -> Program:

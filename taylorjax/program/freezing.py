@@ -92,18 +92,23 @@ class Frozen:
     def with_program(self, **changes: Any) -> "Frozen":
         return Frozen(self.constants, dataclasses.replace(self.program, **changes))
 
-    def times(self, factors: Array) -> "Frozen":
-        """The function with its one result multiplied by these."""
+    def inside(self, wrap: Callable, extra: object, *arguments: object) -> "Frozen":
+        """`wrap(self, extra, *arguments)` as a function of such arguments. `wrap` may read nothing else."""
+        leaves, tree = jax.tree.flatten(extra)
+        types = tuple(jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype) for x in leaves)
+        given, inputs = jax.tree.flatten(arguments)
+        key = wrap, tree, types, inputs, tuple(given)
 
-        def scaled() -> Program:
-            inner, avals = self.program.jaxpr, [x.aval for x in self.program.jaxpr.invars]
+        def build() -> Program:
+            def run(extra: object, constants: tuple, arguments: tuple) -> Array:
+                return wrap(Frozen(constants, self.program), extra, *arguments)
+
+            own = tuple(x.aval for x in self.program.jaxpr.invars[: len(self.constants)])
             with tracing_in(self.program.state):
-                jaxpr = open_jaxpr(
-                    lambda by, *x: by * jax.core.eval_jaxpr(inner, (), *x)[0], self.output, *avals
-                )
-            return dataclasses.replace(self.program, jaxpr=jaxpr, key=(self.program.key, "scaled"))
+                jaxpr = open_jaxpr(run, tree.unflatten(types), own, arguments)
+            return dataclasses.replace(self.program, jaxpr=jaxpr, inputs=inputs, key=(self.program.key, key))
 
-        return Frozen((factors, *self.constants), remembered("scaled", self, scaled))
+        return Frozen((*leaves, *self.constants), remembered((key, self.program.origin), self, build))
 
     def detached(self) -> "Frozen":
         """A copy to keep, which the user's later changes to an array cannot reach."""

@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import taylorjax as tj
-from taylorjax.inputs.arrays import aligned_zeros
+from taylorjax.inputs.copies import aligned_zeros
 from taylorjax.program.freezing import freeze
 
 RATE = 1.0

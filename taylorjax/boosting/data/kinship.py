@@ -1,13 +1,11 @@
 """Which rows are not independent: those of one group, copies of a row, and rows that are tallies of many."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from taylorjax.boosting.data.dataset import Dataset, Part
 from taylorjax.inputs.cluster import Cluster
-from taylorjax.inputs.tables.columns import as_categories, label_text, read_column
+from taylorjax.inputs.groups import numbered_alike
 
 # Rows with equal features are copies if their targets differ at most this share as often as any two rows' do.
 _COPIED = 0.1
@@ -22,20 +20,8 @@ WITNESSES = 64
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, the usual multiplier of a hash
 
 
-def read_groups(groups: Any, rows: int) -> tuple[np.ndarray, list[str]]:
-    """Each row's place in a list of labels, and that list."""
-    column = read_column(groups, "groups")
-    if len(column.values) != rows:
-        raise ValueError(f"groups has {len(column.values)} rows, but X has {rows}")
-    for row in np.flatnonzero(np.isnan(column.values))[:1]:
-        raise ValueError(f"groups is missing at row {row}; give such rows a group of their own")
-    column = column if column.kind == "category" else as_categories(column)
-    return column.values.astype(np.intp), list(map(label_text, column.labels))
-
-
 def with_groups(data: Dataset, codes: np.ndarray, labels: list[str]) -> Dataset:
-    known = np.unique(data.cluster.gather(np.array(labels, str))[0])
-    return _with_keys(data, data.parts[0].take(np.searchsorted(known, labels)[codes]))
+    return _with_keys(data, data.parts[0].take(numbered_alike(codes, labels, data.cluster)[0]))
 
 
 def with_kinship(data: Dataset, features: np.ndarray, targets: np.ndarray) -> Dataset:

@@ -11,7 +11,7 @@ from taylorjax.boosting.model.forest import Forest
 from taylorjax.boosting.train.objective import RowObjective
 from taylorjax.boosting.train.surface import Setup
 from taylorjax.boosting.tree.layout import Trees
-from taylorjax.inputs.arrays import padded
+from taylorjax.inputs.copies import padded
 
 # The scores of so many rows, after each of about so many trees, stay in the cache. One shape compiles once.
 _ROWS, _TREES = 1024, 128

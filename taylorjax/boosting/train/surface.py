@@ -17,8 +17,8 @@ from taylorjax.boosting.train.objective import CoupledObjective, Objective, RowO
 from taylorjax.boosting.train.state import HELD_OUT, Rows, Scores
 from taylorjax.boosting.tree.growth import Plan
 from taylorjax.boosting.tree.layout import Totals
-from taylorjax.inputs.arrays import aligned_zeros, padded
 from taylorjax.inputs.cluster import AXIS, Cluster, local_rows
+from taylorjax.inputs.copies import aligned_zeros, padded
 
 
 class Setup(NamedTuple):

@@ -49,7 +49,7 @@ def constraint_rows(problem: Problem) -> int:
 
 
 def kink_rows(problem: Problem) -> int:
-    return sum(map(smoothing.count, _functions(problem)))
+    return sum(map(smoothing.count, problem.functions))
 
 
 def posed(problem: Problem, duals: Duals, reference: Array) -> Problem:
@@ -61,8 +61,9 @@ def posed(problem: Problem, duals: Duals, reference: Array) -> Problem:
             problem.constraints, others, *(by_constraint(problem, row) for row in duals[:2]), strict=True
         )
     )
+    in_blocks = problem.in_blocks and function is problem.function  # blocks know nothing of rounded kinks
     return dataclasses.replace(
-        problem, function=function, constraints=tuple(constraints), reference=reference
+        problem, function=function, constraints=tuple(constraints), reference=reference, in_blocks=in_blocks
     )
 
 
@@ -152,13 +153,9 @@ def typical(sizes: Array) -> Array:
     return jnp.exp(jnp.sum(jnp.log(jnp.where(counted, sizes, 1))) / jnp.maximum(jnp.sum(counted), 1))
 
 
-def _functions(problem: Problem) -> list[Frozen]:
-    return [problem.function, *(each.function for each in problem.constraints)]
-
-
 def _smoothed(problem: Problem, duals: Duals) -> tuple[list[Frozen], list[Smoothed]]:
     """The loss and the constraints with their kinks rounded off, and more about those that have any."""
-    functions, kinked, first = _functions(problem), [], constraint_rows(problem)
+    functions, kinked, first = problem.functions, [], constraint_rows(problem)
     for index, function in enumerate(functions):
         if size := smoothing.count(function):
             kinked.append(smoothing.smoothed(function, *(row[first : first + size] for row in duals)))

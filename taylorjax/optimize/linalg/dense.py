@@ -52,6 +52,7 @@ class Factor(NamedTuple):
     solve: Callable[[Array], Array]  # A⁻¹b
     energy: Callable[[Array], Array]  # bᵀA⁻¹b
     pivot: Array
+    log_determinant: Callable[[], Array]
 
     @property
     def definite(self) -> Array:
@@ -73,6 +74,7 @@ def _by_lapack(matrix: Array) -> Factor:
         lambda b: solve_triangular(lower, half_solve(b), lower=True, trans="T"),
         lambda b: dot(half := half_solve(b), half),
         jnp.min(diagonal(lower) ** 2 / diagonal(matrix)),
+        lambda: 2 * jnp.sum(jnp.log(diagonal(lower))),
     )
 
 
@@ -94,6 +96,7 @@ def _by_rows(matrix: Array) -> Factor:
         lambda b: lax.fori_loop(1, size, substitute, eliminate(b) / pivots),
         lambda b: jnp.sum(eliminate(b) ** 2 / pivots),
         jnp.min(pivots / jnp.abs(diagonal(matrix))),
+        lambda: jnp.sum(jnp.log(pivots)),
     )
 
 
@@ -126,6 +129,7 @@ def _unrolled(matrix: Array) -> Factor:
         solve,
         lambda b: dot(jnp.stack(eliminate(b)) ** 2, jnp.stack(inverses)),
         functools.reduce(jnp.minimum, shares),
+        lambda: jnp.sum(jnp.log(jnp.stack([a[k][k] for k in range(size)]))),
     )
 
 

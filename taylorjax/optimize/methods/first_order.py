@@ -31,7 +31,7 @@ class GradientDescent:
                 raise ValueError("A step_size schedule must map the step count to one number.")
         else:
             nu, valid = check_traceable("step_size", self.step_size, layout.dtype, above=0)
-        return _Rule(jax.tree_util.Partial(_gradient_step, nu), None), valid
+        return Rule(jax.tree_util.Partial(_gradient_step, nu), None), valid
 
     def tree_flatten(self) -> tuple[tuple, Hashable]:
         return ((), self.step_size) if callable(self.step_size) else ((self.step_size,), None)
@@ -90,7 +90,7 @@ class Optax:
         theta, count = layout.example, jax.ShapeDtypeStruct((), jnp.int32)
         start = freeze(init, theta)
         point = jax.eval_shape(lambda p, x: Point(x, p.loss(x), x), problem, theta)
-        return _Rule(freeze(update, point, count, start.output), start), valid
+        return Rule(freeze(update, point, count, start.output), start), valid
 
     def tree_flatten(self) -> tuple[tuple, Hashable]:
         # Integers and flags often decide the optimiser's structure, so they stay static.
@@ -105,7 +105,7 @@ class Optax:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Rule:
+class Rule:
     update: Callable[[Point, Array, Any], tuple[Array, Array, Any]]
     start: Callable[[Array], Any] | None
 
@@ -113,6 +113,8 @@ class _Rule:
         return None if self.start is None else self.start(theta)
 
     def step(self, problem: Problem, memory: Any, course: Course) -> Step:
-        point = problem.expand(course.theta)
-        epsilon, nu, memory = self.update(point._replace(gradient=problem.slope(point)), course.steps, memory)
+        return self.move(problem, memory, problem.expand(course.theta), course.steps)
+
+    def move(self, problem: Problem, memory: object, point: Point, count: Array) -> Step:
+        epsilon, nu, memory = self.update(point._replace(gradient=problem.slope(point)), count, memory)
         return Step(point, point.theta + only(problem.free(point), epsilon), memory, nu)

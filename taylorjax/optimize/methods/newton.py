@@ -14,6 +14,7 @@ from taylorjax.optimize.linalg.dense import diagonal, identity, restrict
 from taylorjax.optimize.methods.lean_newton import LeanNewton
 from taylorjax.optimize.methods.protocol import GOING, STUCK, Course, Method, Step, step_size
 from taylorjax.optimize.methods.safeguarded_newton import REUSE_FROM, SafeguardedNewton
+from taylorjax.optimize.methods.sampled_newton import SampledNewton, sample_size
 from taylorjax.optimize.problem import MAX_DENSE, Problem, only
 from taylorjax.program.contents import widest
 
@@ -45,11 +46,7 @@ class Newton:
             return _FixedDamping(damping, shrinkage), valid & also_valid
         if self.damping != "auto":
             raise ValueError(f'damping must be "auto" or a number, not {self.damping!r}.')
-        # The opening takes a Hessian at every trial. With no array wider than theta, that is cheap beside its solve.
-        lean = problem.least_squares or layout.size < REUSE_FROM or widest(problem.function) <= layout.size
-        return SafeguardedNewton(
-            shrinkage, LeanNewton(shrinkage) if lean and not problem.constraints else None
-        ), valid
+        return SafeguardedNewton(shrinkage, _opening(problem, layout.size, shrinkage)), valid
 
     def tree_flatten(self) -> tuple[tuple, Hashable]:
         word = self.damping if isinstance(self.damping, str) else None
@@ -58,6 +55,16 @@ class Newton:
     @classmethod
     def tree_unflatten(cls, word: str | None, numbers: tuple) -> "Newton":
         return cls(word or numbers[0], numbers[1])
+
+
+def _opening(problem: Problem, size: int, shrinkage: Array) -> Method | None:
+    if problem.constraints:
+        return None
+    if sample_size(problem, size):
+        return SampledNewton(shrinkage)
+    # The lean one takes a Hessian at every trial. With no array wider than theta, that is cheap beside its solve.
+    lean = problem.least_squares or size < REUSE_FROM or widest(problem.function) <= size
+    return LeanNewton(shrinkage) if lean else None
 
 
 @jax.tree_util.register_dataclass

@@ -16,6 +16,7 @@ GOING = -1
 SLOW = -2  # the steps gain little and do not shrink, so the point deserves a close look
 STUCK = -3  # the steps no longer change theta
 NEAR = -4  # the point may be the minimum
+HANDED_ON = -7  # from an opening, with no need of a certificate
 
 # On leaving a saddle, the fall may well grow by this factor in one step.
 _WINDFALL = 100

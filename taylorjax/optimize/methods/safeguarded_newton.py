@@ -132,7 +132,7 @@ def _review(problem: Problem, memory: _Memory, course: Course) -> tuple[Point, _
     if problem.least_squares:
         trial = when(exact, problem.with_hessian, problem.expand_gauss_newton(course.theta))
     elif course.theta.size >= REUSE_FROM:
-        trial = when(exact, problem.with_hessian, _secant_update(point, problem.expand(course.theta)))
+        trial = when(exact, problem.with_hessian, secant_update(point, problem.expand(course.theta)))
     else:
         trial = problem.expand_twice(course.theta)
     fall = decrease(problem, point, trial)
@@ -148,7 +148,7 @@ def _review(problem: Problem, memory: _Memory, course: Course) -> tuple[Point, _
     )
 
 
-def _secant_update(point: Point, trial: Point) -> Point:
+def secant_update(point: Point, trial: Point) -> Point:
     """The trial with the point's Hessian, corrected by the change in the gradient (BFGS)."""
     step = trial.theta - point.theta
     change, image = (only(step != 0, v) for v in (trial.gradient - point.gradient, dot(point.hessian, step)))

@@ -197,12 +197,12 @@ def _walk_both_ways(
     def explain(_: tuple) -> tuple:
         shrunk = jnp.where(running, nudge(theta.dtype) * theta, theta)
         points = problem.clip(jnp.stack([theta, theta + onwards, shrunk]))
-        bends, underflows, value = compare(problem.function, points)
-        loss = problem.total(value)
+        own, loss = problem.of_own_term(lambda _, term: compare(term, points))
+        bends = own.bends
         for function, penalty in problem.penalties:
-            bends, loss = bends | compare(function, points)[0], loss + penalty(points[-1])
+            bends, loss = bends | compare(function, points)[0].bends, loss + penalty(points[-1])
         # A loss that ignores the length of theta is level outwards only, but also right up to zero.
-        return bends & ~(loss <= point.loss + margin), underflows
+        return bends & ~(loss <= point.loss + margin), own.underflows
 
     fades, underflows = when(level, explain, (jnp.bool_(False), jnp.bool_(False)))
     end = theta + 2.0**FAR * onwards

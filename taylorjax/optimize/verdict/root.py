@@ -11,7 +11,7 @@ from taylorjax.optimize.linalg.dense import dot, ratio
 from taylorjax.optimize.problem import Problem
 from taylorjax.optimize.verdict import tolerance
 from taylorjax.optimize.verdict.noise import residual_noise
-from taylorjax.program.freezing import remembered
+from taylorjax.program.freezing import Frozen, remembered
 from taylorjax.program.tracing import stopped
 
 # Equations are scaled up until none is this many times smaller than the largest. JᵀJ then keeps half of its digits.
@@ -22,7 +22,12 @@ def evened(problem: Problem, theta: ArrayLike) -> Problem:
     """The problem of finding a root of these residuals."""
     find = remembered("factors", problem.function, lambda: jax.jit(lambda *given: _factors(*given)))
     factors = find(*jax.tree.map(stopped, (problem, theta)))
-    return dataclasses.replace(problem, function=problem.function.times(factors), root=factors)
+    function = problem.function.inside(_scaled, factors, *problem.function.arguments)
+    return dataclasses.replace(problem, function=function, root=factors)
+
+
+def _scaled(function: Frozen, factors: Array, theta: Array) -> Array:
+    return factors * function(theta)
 
 
 def _factors(problem: Problem, theta: Array) -> Array:

@@ -11,7 +11,7 @@ from taylorjax.boosting.kernels.cpu.compiling import inlined, inner, threadable
 from taylorjax.boosting.kernels.cpu.histograms import GROUP
 from taylorjax.boosting.kernels.cpu.threads import in_threads
 from taylorjax.boosting.tree.layout import MISSING, Binning
-from taylorjax.inputs.arrays import aligned_zeros
+from taylorjax.inputs.copies import aligned_zeros
 
 U = np.uint64
 BLOCK = 256  # rows whose values stay in cache while each of their columns is visited

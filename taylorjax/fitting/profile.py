@@ -1,0 +1,160 @@
+"""The profile: the least loss with some parameters held, followed outwards from the minimum."""
+
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from taylorjax.optimize.judging import Outcome
+from taylorjax.optimize.verdict.status import Ending, Status, status_of
+
+# The search for an end stops within this share of the height wanted. A last secant step then adds two digits.
+_CLOSE = 1e-3
+# A stride goes at most this many times as far from the estimate, so that each solve starts near its answer.
+_GROWTH = 4
+# The edge of the loss's domain, or a jump, is found to this share of a standard error.
+_EDGE = 1e-6
+# A profile has levelled off if a stride gains less than the last, and under this share of what is still to climb.
+_LEVELLED = 1e-4
+# A rise below this share of the one wanted may be rounding. Such a profile is level if it lasts for the second number
+# of first strides: further still, the other parameters would have no digits left to cancel it with.
+_NO_RISE, _FURTHEST = 1e-6, 1e9
+# A fall of this much, in squared standard errors, shows a better minimum and not an inexact one.
+_BETTER = 0.01
+# Enough to halve a stride through all the digits of a float, at a few solves each.
+_MOST_SOLVES = 200
+_SOLVED = Ending.MINIMUM, Ending.KINK, Ending.LIMIT
+
+
+class _Station(NamedTuple):
+    theta: np.ndarray
+    deviance: float  # twice the rise in the loss, over the dispersion
+    ending: int
+
+    @property
+    def height(self) -> float:
+        """For a quadratic loss, the distance in standard errors."""
+        return float(np.sqrt(np.maximum(self.deviance, 0)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """All vectors are flat."""
+
+    solve: Callable[[np.ndarray, np.ndarray, np.ndarray], Outcome]  # from a start, between two bounds
+    lower: np.ndarray
+    upper: np.ndarray
+    outcome: Outcome
+    covariance: np.ndarray
+    dispersion: np.ndarray
+    names: list[str]
+
+    def end(self, place: int, sign: int, height: float) -> float:
+        """Where the profile first reaches this height on one side: else its bound, which may be infinite."""
+        centre, wall = self._centre, (self.upper if sign > 0 else self.lower)[place]
+        if centre.theta[place] == wall:
+            return wall
+        if centre.ending not in _SOLVED or not height * self.dispersion[place] > 0:
+            return centre.theta[place] if self.dispersion[place] == 0 else np.nan
+        if self.outcome.heading[place] == sign:
+            return wall
+        return sign * self._climb(place, sign, height, sign * wall)
+
+    def _climb(self, place: int, sign: int, height: float, wall: float) -> float:
+        """Positions are multiplied by the sign, so that onwards is always up."""
+
+        def position(station: _Station) -> float:
+            return sign * float(station.theta[place])
+
+        inside = last = self._centre
+        slope, error, origin = self._slope(place), np.sqrt(self.covariance[place, place]), position(inside)
+        first = stride = height * error if error > 0 else abs(origin) or 1.0
+        outside, longest, gain = np.inf, np.inf, -np.inf
+        for _ in range(_MOST_SOLVES):
+            here = position(inside)
+            goal = min(here + min(stride, longest), wall)
+            found = self._at({place: sign * goal}, inside.theta + slope * (sign * goal - inside.theta[place]))
+            finest = _EDGE * (error if error > 0 else abs(here) or first)
+            # An unfinished solve still shows how low the profile is at least. Otherwise, try from nearer by.
+            if not (found.ending in _SOLVED or (found.height < height and _is_feasible(found))):
+                if goal - here <= finest:
+                    return here if not _is_feasible(found) else np.nan
+                longest = (goal - here) / _GROWTH
+                continue
+            run, climb = goal - position(last), found.height - last.height
+            guess = goal + (height - found.height) * run / climb if climb else np.inf
+            if abs(found.height - height) <= _CLOSE * height:
+                return min(guess if abs(guess - goal) <= abs(run) else goal, wall)
+            slope = np.where(
+                self.outcome.heading == 0, (found.theta - inside.theta) / (sign * (goal - here)), 0
+            )
+            if found.height < height:
+                before, gain = gain, found.deviance - inside.deviance
+                levelled = found.deviance > _NO_RISE * height**2 and gain <= before
+                levelled &= gain <= _LEVELLED * (height**2 - found.deviance) and goal > 0
+                open_ended = min(outside, longest, wall) == np.inf and (
+                    levelled or goal - origin > _FURTHEST * first
+                )
+                if goal == wall or open_ended:
+                    return wall
+                inside, longest = found, 2 * longest
+            else:
+                outside = goal
+            here, last = position(inside), found
+            if outside - here <= finest:
+                return here
+            limit = min(outside, origin + _GROWTH * (here - origin)) if here > origin else outside
+            stride = (
+                guess if here < guess < limit else limit if limit < outside else (here + outside) / 2
+            ) - here
+        return np.nan
+
+    def on_grid(self, axes: dict[int, np.ndarray], highest: float) -> np.ndarray:
+        """The deviance on a grid of held values, spreading from the estimate until it exceeds `highest`; else NaN."""
+        shape, centre = tuple(map(len, axes.values())), self._centre
+        nearest = tuple(int(np.argmin(np.abs(axis - centre.theta[place]))) for place, axis in axes.items())
+        deviance, queue, seen = np.full(shape, np.nan), [(0.0, nearest, centre.theta)], {nearest}
+        while queue:
+            _, cell, start = heapq.heappop(queue)
+            found = self._at({place: axes[place][i] for place, i in zip(axes, cell, strict=True)}, start)
+            deviance[cell] = found.deviance if found.ending in _SOLVED else np.nan
+            if deviance[cell] <= highest or cell == nearest:
+                around = (range(max(i - 1, 0), min(i + 2, n)) for i, n in zip(cell, shape, strict=True))
+                for other in set(itertools.product(*around)) - seen:
+                    seen.add(other)
+                    heapq.heappush(queue, (deviance[cell], other, found.theta))
+        return deviance
+
+    @property
+    def _centre(self) -> _Station:
+        return _Station(np.asarray(self.outcome.theta), 0.0, int(self.outcome.ending))
+
+    def _slope(self, place: int) -> np.ndarray:
+        """How the other parameters' best values move with this one, at first."""
+        variance = self.covariance[place, place]
+        return np.nan_to_num(self.covariance[place] / (variance if variance > 0 else np.nan))
+
+    def _at(self, held: dict[int, float], start: np.ndarray) -> _Station:
+        lower, upper, places = self.lower.copy(), self.upper.copy(), list(held)
+        lower[places] = upper[places] = list(held.values())
+        found = self.solve(np.clip(start, lower, upper).astype(lower.dtype), lower, upper)
+        deviance = 2 * float(found.loss - self.outcome.loss) / float(np.mean(self.dispersion[places]))
+        station = _Station(np.asarray(found.theta), deviance, int(found.ending))
+        if (
+            deviance < -_BETTER
+            and _is_feasible(station)
+            and not (found.violation and station.ending not in _SOLVED)
+        ):
+            where = ", ".join(f"{self.names[place]} = {value:.6g}" for place, value in held.items())
+            raise ValueError(
+                f"The profile has found a lower loss, {float(found.loss):.10g}, at {where}. So the fit is only a "
+                "local minimum. Fit again from there, or bound the parameter."
+            )
+        return station
+
+
+def _is_feasible(station: _Station) -> bool:
+    return status_of(station.ending) not in (Status.BAD_START, Status.INFEASIBLE)
