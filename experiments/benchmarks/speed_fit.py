@@ -2,7 +2,7 @@
 
     python experiments/benchmarks/speed_fit.py [--parts glm profile mixed] [--seed 0]
 
-Each peer runs at the loosest tolerance that gives every coefficient to within a millionth of the largest.
+Each solver runs at the loosest tolerance that gives every coefficient to within a millionth of the largest.
 """
 
 import argparse
@@ -39,11 +39,8 @@ def race(title, ours, peers):
     print(title)
     for name, seconds in medians.items():
         ratio = f"{min(map(medians.get, peers)) / seconds:.1f}×, " if peers else ""
-        print(
-            f"  {name:32}{1e3 * seconds:8.1f} ms",
-            f"({ratio}first {first[name]:.2f} s)" * (name in ours),
-            flush=True,
-        )
+        remark = f"({ratio}first {first[name]:.2f} s)" if name in ours else ""
+        print(f"  {name:32}{1e3 * seconds:8.1f} ms", remark, flush=True)
     return medians
 
 
@@ -101,8 +98,14 @@ def glm(loss, X, y):
             if name in peers or (name.endswith("lbfgs") and np.array_equal(theta, last)):
                 break
             last = theta
-    calls = {"fit": functools.partial(ours, covariance=False), "fit, with standard errors": ours}
-    race(f"{loss.__name__}, {len(X):,} × {X.shape[1]}", calls, peers)
+    first = timed(ours)[0]
+    loosest = next(tol for tol in TOLERANCES if is_right(ours(tol=tol, covariance=False)))
+    calls = {
+        f"fit, tol={loosest:g}": functools.partial(ours, tol=loosest, covariance=False),
+        "fit, default tol": functools.partial(ours, covariance=False),
+        "fit, with standard errors too": ours,
+    }
+    race(f"{loss.__name__}, {len(X):,} × {X.shape[1]}; the very first call takes {first:.1f} s", calls, peers)
     assert is_right(ours())
 
 
@@ -127,7 +130,7 @@ def profiles(rng):
             return tj.fit(logistic, np.zeros(10), data).intervals(method="profile")
 
         def minos(value=jax.jit(total), gradient=jax.jit(jax.grad(total))):  # noqa: B008
-            fit = Minuit(value, np.zeros(10), grad=lambda theta: np.asarray(gradient(theta)))
+            fit = Minuit(lambda theta: float(value(theta)), np.zeros(10), grad=lambda theta: np.asarray(gradient(theta)))
             fit.errordef = Minuit.LIKELIHOOD
             errors = fit.migrad().minos(cl=0.95).merrors.values()
             return np.transpose([(e.min + e.lower, e.min + e.upper) for e in errors])

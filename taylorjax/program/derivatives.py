@@ -16,13 +16,14 @@ from jax.typing import DTypeLike
 
 from taylorjax.program import differences
 from taylorjax.program.absorbing import hides_singularities, with_absorbing_zeros
-from taylorjax.program.contents import widest
+from taylorjax.program.contents import uses, widest
 from taylorjax.program.differences import Box
 from taylorjax.program.freezing import Frozen, Modes, Program, keyed_on, remembered
 from taylorjax.program.freshness import tracing_in
 from taylorjax.program.guards import guarded
 from taylorjax.program.keys import lowered_key
 from taylorjax.program.tracing import is_float, is_tracer
+from taylorjax.program.unit_vectors import at_identity
 from taylorjax.program.walking import BILINEAR, CURVED, LINEAR, equations, is_inexact
 
 # Columns are computed so many at a time, or as few as keep each of the function's arrays to so many entries.
@@ -197,8 +198,9 @@ def _columns(function: Frozen, column: Callable[[Array], tuple], x: Array) -> tu
         values, changes = zip(*map(column, basis), strict=True)
         return values[0], jax.tree.map(lambda *parts: jnp.stack(parts), *changes)
     if x.size <= (batch := _at_once(function)):
-        values, changes = jax.vmap(column)(basis)  # a mutable array makes the value look batched
-        return jax.tree.map(lambda x: x[0], values), changes
+        has_products = x.size > SINGLE_COLUMNS and x.ndim == 1 and uses(function, "dot_general")
+        values, changes = at_identity(jax.vmap(column), basis) if has_products else jax.vmap(column)(basis)
+        return jax.tree.map(lambda x: x[0], values), changes  # a mutable array makes the value look batched
     return column(basis[0])[0], lax.map(lambda v: column(v)[1], basis, batch_size=batch)
 
 

@@ -267,3 +267,16 @@ def test_a_mutable_array():
 
     result = tj.minimize(loss, 0, covariance=True)
     np.testing.assert_allclose([result.theta, result.covariance], [np.log(2), 0.5])
+
+
+def test_products_with_parts_of_theta_have_the_hessian_of_autodiff():
+    rng = np.random.default_rng(0)
+    A, B, C = rng.normal(size=(7, 4)), rng.normal(size=(5, 7)), rng.normal(size=(7, 3, 11)).astype(np.float32)
+
+    def loss(t):
+        scores = A @ t[2:6] + t[6:] @ B + (C @ t).sum(1) + t[::2] @ B[np.arange(6) % 5] + t[:4] @ t[4:8]
+        return jnp.sum(jnp.sin(scores + A[:, :2] @ t[:4].reshape(2, 2) @ t[9:]))
+
+    theta = rng.normal(size=11)
+    found = tj.minimize(loss, theta, trace=True, max_steps=0).trace.hessian[0]
+    np.testing.assert_allclose(found, jax.hessian(loss)(theta), rtol=1e-10)
