@@ -130,7 +130,11 @@ def profiles(rng):
             return tj.fit(logistic, np.zeros(10), data).intervals(method="profile")
 
         def minos(value=jax.jit(total), gradient=jax.jit(jax.grad(total))):  # noqa: B008
-            fit = Minuit(lambda theta: float(value(theta)), np.zeros(10), grad=lambda theta: np.asarray(gradient(theta)))
+            fit = Minuit(
+                lambda theta: float(value(theta)),
+                np.zeros(10),
+                grad=lambda theta: np.asarray(gradient(theta)),
+            )
             fit.errordef = Minuit.LIKELIHOOD
             errors = fit.migrad().minos(cl=0.95).merrors.values()
             return np.transpose([(e.min + e.lower, e.min + e.upper) for e in errors])

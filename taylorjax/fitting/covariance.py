@@ -49,6 +49,7 @@ class Details(NamedTuple):
     """What is found beside the covariance."""
 
     caveat: Array
+    freedom: Array  # of the residuals; infinite for a likelihood
     parameters: Array  # not fixed, not determined by equalities, and identified
     observations: Array  # NaN if the loss is not known to be a sum
     dispersion: Array  # for each parameter, its variance over that which the curvature alone implies
@@ -63,14 +64,13 @@ class _Curvature(NamedTuple):
     null: Array  # the singular directions, one a row, and rows of zeros
 
 
-def estimate_covariance(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, Array, Details]:
-    """The covariance, and the residuals' degrees of freedom (else infinity)."""
+def estimate_covariance(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, Details]:
     problem = lagrangian(problem, outcome.multipliers)
     if all(function.program.modes.second == "forward" for function in problem.functions):
         return _estimate(problem, outcome, basis)
     # Its derivative would take a third one of the loss, and must not stand in the way of theta's.
-    covariance, freedom, details = _estimate(*lax.stop_gradient((problem, outcome)), basis)
-    return covariance + _no_derivative(outcome.theta.sum()), freedom, details
+    covariance, details = _estimate(*lax.stop_gradient((problem, outcome)), basis)
+    return covariance + _no_derivative(outcome.theta.sum()), details
 
 
 @jax.custom_jvp
@@ -81,7 +81,7 @@ def _no_derivative(value: Array) -> Array:
 _no_derivative.defjvps(lambda tangent, *_: jnp.nan * tangent)
 
 
-def _estimate(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, Array, Details]:
+def _estimate(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, Details]:
     theta, ending, running = outcome.theta, outcome.ending, outcome.heading != 0
     free = movable = jnp.ones(theta.shape, bool)
     if problem.lower is not None and problem.upper is not None:
@@ -100,9 +100,14 @@ def _estimate(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, 
     # At a kink or on the way to infinity, a curvature of zero says nothing of what the data identify.
     redundant = jnp.where(ending == Ending.MINIMUM, jnp.round(jnp.sum(null**2)), 0)
     parameters = jnp.sum(movable) - _equalities(problem, theta, movable, scale) - redundant
-    freedom, observations, covariance, dispersion = jnp.inf, jnp.nan, inverse, jnp.ones_like(theta)
+    freedom, observations, covariance, dispersion = (
+        jnp.array(jnp.inf),
+        jnp.array(jnp.nan),
+        inverse,
+        jnp.ones_like(theta),
+    )
     if problem.least_squares:
-        observations = problem.function.output.size
+        observations = jnp.array(problem.function.output.size)
         freedom = observations - jnp.sum(free) + jnp.round(jnp.sum(null**2) + jnp.trace(across))
     elif problem.rows is not None:
         observations = jnp.sum(problem.rows.weights_or_ones)
@@ -130,9 +135,9 @@ def _estimate(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, 
     if basis == Basis.SANDWICH:
         dispersion = jnp.where(unknown, jnp.nan, dispersion)
     numbers = (
-        jnp.asarray(x, theta.dtype) for x in (covariance, freedom, parameters, observations, dispersion)
+        lax.stop_gradient(x.astype(theta.dtype)) for x in (freedom, parameters, observations, dispersion)
     )
-    return next(numbers), next(numbers), Details(caveat, *lax.stop_gradient(tuple(numbers)))
+    return covariance.astype(theta.dtype), Details(caveat, *numbers)
 
 
 def _from_jacobian(problem: Problem, theta: Array, free: Array) -> _Curvature:

@@ -49,7 +49,7 @@ def two_sided(z: np.ndarray, freedom: Array | np.ndarray | None) -> np.ndarray:
     return 2 * (special.ndtr(-np.abs(z)) if freedom is None else special.stdtr(freedom, -np.abs(z)))
 
 
-def delta_method(fn: Callable, layout: Layout, theta: Array, covariance: Array) -> Derived:
+def delta_method(fn: Callable, layout: Layout, theta: Array | np.ndarray, covariance: Array) -> Derived:
     """Theta is flat, and both may have leading axes of lanes."""
     traced, own = freeze_any_value("the derived function", fn, layout, theta.reshape(-1, layout.size)[0])
     function = differentiable(traced.function)

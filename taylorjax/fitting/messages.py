@@ -78,7 +78,8 @@ def of_caveat(caveat: Caveat, unknown: np.ndarray, names: list[str]) -> str:
     return _CAVEATS[caveat].format(_listed([names[i] for i in np.flatnonzero(unknown)]))
 
 
-def of_basis(basis: Basis, loss: float, freedom: float, details: Details) -> str:
+def of_basis(basis: Basis, loss: float, details: Details) -> str:
+    freedom = float(details.freedom)
     if basis == Basis.RESIDUALS:
         return f"The loss is half the sum of squared residuals, with {freedom:g} degrees of freedom."
     if basis == Basis.SIGMA:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from taylorjax.optimize.judging import Outcome
+from taylorjax.optimize.linalg.dense import ROUNDINGS
 from taylorjax.optimize.verdict.status import Ending, Status, status_of
 
 # The search for an end stops within this share of the height wanted. A last secant step then adds two digits.
@@ -24,6 +25,10 @@ _LEVELLED = 1e-4
 _NO_RISE, _FURTHEST = 1e-6, 1e9
 # A fall of this much, in squared standard errors, shows a better minimum and not an inexact one.
 _BETTER = 0.01
+# A height within this share of the distance in standard errors is as expected, which noise would hardly be.
+_EXPECTED = 0.25
+# Rounding by more than this share of the rise wanted leaves an end with one digit or none.
+_BLURRED = 0.1
 # Enough to halve a stride through all the digits of a float, at a few solves each.
 _MOST_SOLVES = 200
 _SOLVED = Ending.MINIMUM, Ending.KINK, Ending.LIMIT
@@ -33,6 +38,7 @@ class _Station(NamedTuple):
     theta: np.ndarray
     deviance: float  # twice the rise in the loss, over the dispersion
     ending: int
+    violates: bool = False
 
     @property
     def height(self) -> float:
@@ -45,6 +51,8 @@ class Profile:
     """All vectors are flat."""
 
     solve: Callable[[np.ndarray, np.ndarray, np.ndarray], Outcome]  # from a start, between two bounds
+    noise: Callable[[np.ndarray, np.ndarray], float]  # in the loss, at the end of a stride
+    eps: float
     lower: np.ndarray
     upper: np.ndarray
     outcome: Outcome
@@ -61,6 +69,11 @@ class Profile:
             return centre.theta[place] if self.dispersion[place] == 0 else np.nan
         if self.outcome.heading[place] == sign:
             return wall
+        if self._rounding(place) > _BLURRED * height**2:
+            raise ValueError(
+                f"The loss, {float(self.outcome.loss):.6g}, rounds by too much to show the rise that ends an interval. "
+                'Use float64, take a constant out of the loss, or use method="wald".'
+            )
         return sign * self._climb(place, sign, height, sign * wall)
 
     def _climb(self, place: int, sign: int, height: float, wall: float) -> float:
@@ -72,33 +85,37 @@ class Profile:
         inside = last = self._centre
         slope, error, origin = self._slope(place), np.sqrt(self.covariance[place, place]), position(inside)
         first = stride = height * error if error > 0 else abs(origin) or 1.0
-        outside, longest, gain = np.inf, np.inf, -np.inf
+        close = max(_CLOSE * height, self._rounding(place) / height)
+        outside, longest, gain, met_noise = np.inf, np.inf, -np.inf, False
         for _ in range(_MOST_SOLVES):
             here = position(inside)
             goal = min(here + min(stride, longest), wall)
             found = self._at({place: sign * goal}, inside.theta + slope * (sign * goal - inside.theta[place]))
             finest = _EDGE * (error if error > 0 else abs(here) or first)
+            expected = abs(found.height * error - (goal - origin)) <= _EXPECTED * (goal - origin)
+            blurred = not expected and self._is_blurred(place, inside, found, height)
             # An unfinished solve still shows how low the profile is at least. Otherwise, try from nearer by.
-            if not (found.ending in _SOLVED or (found.height < height and _is_feasible(found))):
-                if goal - here <= finest:
-                    return here if not _is_feasible(found) else np.nan
-                longest = (goal - here) / _GROWTH
-                continue
+            if blurred or not (found.ending in _SOLVED or (found.height < height and _is_feasible(found))):
+                longest, met_noise = (goal - here) / _GROWTH, met_noise or blurred
+                if goal - here > finest:
+                    continue
+                return wall if met_noise else np.nan if _is_feasible(found) else here
+            self._check_no_better(place, found)
             run, climb = goal - position(last), found.height - last.height
             guess = goal + (height - found.height) * run / climb if climb else np.inf
-            if abs(found.height - height) <= _CLOSE * height:
+            if abs(found.height - height) <= close:
                 return min(guess if abs(guess - goal) <= abs(run) else goal, wall)
             slope = np.where(
                 self.outcome.heading == 0, (found.theta - inside.theta) / (sign * (goal - here)), 0
             )
             if found.height < height:
                 before, gain = gain, found.deviance - inside.deviance
-                levelled = found.deviance > _NO_RISE * height**2 and gain <= before
-                levelled &= gain <= _LEVELLED * (height**2 - found.deviance) and goal > 0
-                open_ended = min(outside, longest, wall) == np.inf and (
-                    levelled or goal - origin > _FURTHEST * first
+                # Strides shorten before the edge of the domain too, and then their small gains prove nothing.
+                unhindered = outside == wall == np.inf and goal > 0 and (longest == np.inf or met_noise)
+                level = (
+                    _has_levelled(found.deviance, gain, before, height) or goal - origin > _FURTHEST * first
                 )
-                if goal == wall or open_ended:
+                if goal == wall or (unhindered and level):
                     return wall
                 inside, longest = found, 2 * longest
             else:
@@ -142,18 +159,30 @@ class Profile:
         lower[places] = upper[places] = list(held.values())
         found = self.solve(np.clip(start, lower, upper).astype(lower.dtype), lower, upper)
         deviance = 2 * float(found.loss - self.outcome.loss) / float(np.mean(self.dispersion[places]))
-        station = _Station(np.asarray(found.theta), deviance, int(found.ending))
-        if (
-            deviance < -_BETTER
-            and _is_feasible(station)
-            and not (found.violation and station.ending not in _SOLVED)
-        ):
-            where = ", ".join(f"{self.names[place]} = {value:.6g}" for place, value in held.items())
+        return _Station(np.asarray(found.theta), deviance, int(found.ending), bool(found.violation))
+
+    def _rounding(self, place: int) -> float:
+        """Of a deviance, at the least."""
+        return 2 * self.eps * abs(float(self.outcome.loss)) / self.dispersion[place]
+
+    def _is_blurred(self, place: int, start: _Station, end: _Station, height: float) -> bool:
+        """Far out, large terms cancel, and the loss rises and falls by noise alone."""
+        if not _is_feasible(end):
+            return False
+        noise = 2 * float(self.noise(end.theta, end.theta - start.theta)) / self.dispersion[place]
+        return noise > max(height**2, end.deviance)
+
+    def _check_no_better(self, place: int, found: _Station) -> None:
+        allowed = max(_BETTER, ROUNDINGS * self._rounding(place))
+        if found.deviance < -allowed and (found.ending in _SOLVED or not found.violates):
             raise ValueError(
-                f"The profile has found a lower loss, {float(found.loss):.10g}, at {where}. So the fit is only a "
-                "local minimum. Fit again from there, or bound the parameter."
+                f"The profile has found a lower loss at {self.names[place]} = {found.theta[place]:.6g}, so the fit is "
+                "only a local minimum. Fit again from there, or bound the parameter."
             )
-        return station
+
+
+def _has_levelled(deviance: float, gain: float, before: float, height: float) -> bool:
+    return deviance > _NO_RISE * height**2 and gain <= min(before, _LEVELLED * (height**2 - deviance))
 
 
 def _is_feasible(station: _Station) -> bool:

@@ -161,9 +161,7 @@ class Result:
                 f"{tail:g}%": lower,
                 f"{100 - tail:g}%": upper,
             }
-            note = messages.of_basis(
-                self._basis, float(self.loss), float(self.degrees_of_freedom), self._details
-            )  # type: ignore[arg-type]
+            note = messages.of_basis(self._basis, float(self.loss), self._details)
             if self._basis in (Basis.LIKELIHOOD, Basis.SANDWICH) and np.isfinite(self._details.observations):
                 note += f"\nAIC {float(self.aic):.8g}, BIC {float(self.bic):.8g}"
         heading = f"{self.message}\nloss {float(self.loss):.10g} after {int(self.steps)} steps"

@@ -28,6 +28,7 @@ from taylorjax.optimize.methods.protocol import GOING
 from taylorjax.optimize.problem import MAX_DENSE, Problem
 from taylorjax.optimize.verdict.certificate import first_part
 from taylorjax.optimize.verdict.inspection import inspect
+from taylorjax.optimize.verdict.noise import loss_noise
 from taylorjax.optimize.verdict.status import Status, status_of
 from taylorjax.optimize.verdict.tolerance import default_tolerance
 from taylorjax.program.contents import uses, widest
@@ -46,7 +47,13 @@ _SMALL_ARRAY = 1000
 # three quarters of the time.
 _TINY = 256
 
-_Errors = tuple[Array, Array, Array, Details]  # the covariance, standard errors and degrees of freedom
+
+class _Errors(NamedTuple):
+    """In the order of flat theta."""
+
+    covariance: Array
+    standard: Array
+    details: Details
 
 
 class _Solver(NamedTuple):
@@ -63,6 +70,7 @@ class _Solver(NamedTuple):
     revise: Callable
     check_root: Callable
     errors: Callable
+    noise: Callable
 
 
 def run(task: Task, layout: Layout, rows: int, basis: Basis, covariance: bool) -> Result:
@@ -134,11 +142,14 @@ def _profile(problem: Problem, layout: Layout, outcome: Outcome, errors: _Errors
         with usual_promotion():
             return _plainly(solver, task._replace(problem=held, theta0=start), 0)  # type: ignore[arg-type]
 
-    box, found = (
-        map(np.array, (problem.lower, problem.upper)),
-        map(np.array, (errors[0], errors[3].dispersion)),
+    def noise(theta: np.ndarray, stride: np.ndarray) -> float:
+        with usual_promotion():
+            return solver.noise(problem, theta, stride)
+
+    lower, upper, covariance, dispersion = map(
+        np.array, (problem.lower, problem.upper, errors.covariance, errors.details.dispersion)
     )
-    return Profile(solve, *box, outcome, *found, layout.names())  # type: ignore[call-arg]
+    return Profile(solve, noise, problem.eps, lower, upper, outcome, covariance, dispersion, layout.names())
 
 
 def _plainly(solver: _Solver, task: Task, rows: int) -> Outcome:
@@ -183,12 +194,12 @@ def _in_bursts(solver: _Solver, task: Task, rows: int) -> State:
 
 
 @functools.lru_cache(maxsize=_KEPT_SOLVERS)
-def _solver(structure: Any, types: Any, rows: int) -> _Solver:
+def _solver(structure: Any, types: tuple, rows: int) -> _Solver:
     """Jitted functions of their own for each kind of task: JAX frees what it compiled when they go."""
 
     def errors(task: Task, outcome: Outcome, basis: Basis) -> _Errors:
-        matrix, freedom, details = estimate_covariance(task.problem, outcome, basis)
-        return matrix, standard_errors(matrix.diagonal()), freedom, details
+        matrix, details = estimate_covariance(task.problem, outcome, basis)
+        return _Errors(matrix, standard_errors(matrix.diagonal()), details)
 
     def whole(task: Task, known: Outcome | None, layout: Layout, basis: Basis, covariance: bool) -> Result:
         outcome = differentiable_solve(task, known, rows)
@@ -209,11 +220,12 @@ def _solver(structure: Any, types: Any, rows: int) -> _Solver:
         revise=briefly(lambda task, now, state: rounds.revise(task, now, state)),
         check_root=briefly(lambda task, outcome: judging.with_root_checked(task, outcome)),
         errors=jax.jit(errors, static_argnums=2),
+        noise=briefly(lambda *given: loss_noise(*given)),
     )
 
 
 @functools.lru_cache(maxsize=_KEPT_SOLVERS)
-def _certificate(structure: Any, types: Any, dense: bool) -> tuple[Callable, Callable]:
+def _certificate(structure: Any, types: tuple, dense: bool) -> tuple[Callable, Callable]:
     """Its two parts, which all methods share."""
     briefly = _brief_jit(structure.unflatten(types).function)
     return briefly(functools.partial(first_part, dense=dense)), briefly(lambda *inputs: inspect(*inputs))
@@ -236,10 +248,9 @@ def _brief_jit(function: Frozen) -> Callable:
 
 
 def _present(task: Task, outcome: Outcome, errors: _Errors | None, layout: Layout, basis: Basis) -> Result:
-    matrix, errors_of_theta, freedom, details = errors or (None,) * 4
-    if matrix is not None and errors_of_theta is not None:
-        matrix = matrix[0, 0] if layout.is_scalar else in_listed_order(matrix, layout)
-        errors_of_theta = layout.unflatten(errors_of_theta)
+    matrix = None
+    if errors is not None:
+        matrix = errors.covariance[0, 0] if layout.is_scalar else in_listed_order(errors.covariance, layout)
     # The user's multiplier is the loss's derivative by the limit.
     pairs = zip(task.problem.constraints, outcome.multipliers, strict=True)
     return Result(
@@ -250,11 +261,11 @@ def _present(task: Task, outcome: Outcome, errors: _Errors | None, layout: Layou
         status=status_of(outcome.ending),
         trace=None if outcome.trace is None else shaped_like_theta(outcome.trace, layout),
         covariance=matrix,
-        standard_errors=errors_of_theta,
-        degrees_of_freedom=freedom,
+        standard_errors=None if errors is None else layout.unflatten(errors.standard),
+        degrees_of_freedom=None if errors is None else errors.details.freedom,
         multipliers=tuple(each.layout.unflatten(0 - multiplier) for each, multiplier in pairs),
         _violation=outcome.violation,
-        _details=details,
+        _details=None if errors is None else errors.details,
         _ending=outcome.ending,
         _heading=outcome.heading,
         exact_hessian=all(each.program.modes.second != "differences" for each in task.problem.functions),

@@ -81,7 +81,9 @@ def freeze_unchecked(
             raise ValueError("The data in args is empty.")
 
         def flat(*inputs: Array) -> Array:
-            return tidy(fn(layout.unflatten(inputs[-1]), *inputs[:-1], *structure.unflatten(leaves)))
+            return tidy(
+                fn(layout.unflatten(inputs[-1]), *inputs[:-1], *jax.tree.unflatten(structure, leaves))
+            )
 
         examples = () if row is None else (row(convert),)
         function = freeze(flat, *examples, layout.example, source=fn, data=list(given.values()))
@@ -105,7 +107,7 @@ def as_tuple(args: object) -> tuple:
     return args if isinstance(args, tuple) else (args,)
 
 
-def check_indices(function: Frozen, theta: ArrayLike) -> ArrayLike:
+def check_indices(function: Frozen, theta: ArrayLike) -> Array | bool:
     """Raise if an index is past the end. Where that is not known yet, whether all are in range."""
     if not indexing.may_overrun(function):
         return True

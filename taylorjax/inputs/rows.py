@@ -1,5 +1,6 @@
 """Data with a row for each observation, and the loss of one such row."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
@@ -131,7 +132,8 @@ def check_present(read: Observations, counted: np.ndarray | None) -> None:
             )
 
 
-class _Padding(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Padding:
     """Calls the loss with zeros for the cells that it does not use."""
 
     used: tuple[bool, ...]
@@ -141,14 +143,14 @@ class _Padding(NamedTuple):
         full = [
             next(given) if used else jnp.zeros_like(x) for x, used in zip(examples, self.used, strict=True)
         ]
-        return loss(structure.unflatten(full), theta)
+        return loss(jax.tree.unflatten(structure, full), theta)
 
 
 def _as_rows(data: object, wanted: set, left_out: set, inside: bool = False) -> object:
     """The data with a `Row` of columns for each dict, and for a frame that is the whole of it."""
     if isinstance(data, tuple) or (isinstance(data, list) and data and hasattr(data[0], "__array__")):
         parts = [_as_rows(part, wanted, left_out, inside=True) for part in data]
-        return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
+        return getattr(data, "_make", tuple)(parts)
     columns = dict(data) if isinstance(data, Mapping) else None if inside else named_columns(data)
     if columns is None:
         return data if is_number_list(data) or not isinstance(data, list) else np.asarray(data)
@@ -168,7 +170,7 @@ def _holds_labels(column: object) -> bool:
 def _column(name: str, value: object, layout: Layout) -> Array | np.ndarray:
     if is_frame(value):
         check_labels(name, value.columns, layout)  # type: ignore[attr-defined]
-    if not np.ndim(value):
+    if not isinstance(value, list) and getattr(value, "shape", ()) == ():
         raise ValueError(
             f"{name} must hold a value for each row, but it is {value!r}. Pass constants in args."
         )

@@ -21,7 +21,7 @@ def standardising(sigma: object) -> Callable[[object], Array]:
     def standardised(residuals: object) -> Array:
         leaves, structure = jax.tree.flatten(residuals)
         leaves = list(map(jnp.asarray, leaves))
-        if len(leaves) == 1 and leaves[0].ndim == 1 and np.shape(sigma) == 2 * leaves[0].shape:
+        if len(leaves) == 1 and leaves[0].ndim == 1 and as_array(sigma).shape == 2 * leaves[0].shape:
             return one_vector(solve_triangular(_root(as_array(sigma)), leaves[0], lower=True))
         real = jnp.result_type(*(leaf.real for leaf in leaves), float)
         layout = Layout(structure, tuple(leaf.shape for leaf in leaves), (real,) * len(leaves))

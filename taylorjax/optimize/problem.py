@@ -117,7 +117,7 @@ class Problem:
 
     def expand(self, theta: Array) -> Point:
         """The loss and its gradient."""
-        return Point(theta, *self._over_terms(lambda *term: derivatives.value_and_grad(*term, theta)))
+        return Point(theta, *self._over_terms(lambda own, term: derivatives.value_and_grad(own, term, theta)))
 
     def expand_twice(self, theta: Array) -> Point:
         """The loss, its gradient and its Hessian."""

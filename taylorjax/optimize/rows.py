@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from taylorjax.optimize.control import like
 from taylorjax.optimize.linalg.dense import scrambled
 from taylorjax.program.contents import widest, widest_computed
 from taylorjax.program.derivatives import COLUMNS_AT_ONCE, ENTRIES_AT_ONCE, differentiable
@@ -75,14 +76,17 @@ class Rows:
     def summed(self, fn: Callable[["Rows"], T], directions: int = 1) -> T:
         """The sum of `fn(block)`, which takes derivatives in so many directions."""
         shapes = jax.eval_shape(fn, self._block(0, 1))
-        zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        return self.fold(lambda total, block: jax.tree.map(jnp.add, total, fn(block)), zeros, directions)
+        # The rounding of thousands of additions in single precision would pass for the loss's own shape.
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, float if x.dtype.kind == "f" else x.dtype), shapes)
+        total = self.fold(lambda total, block: jax.tree.map(jnp.add, total, fn(block)), zeros, directions)
+        return like(shapes, total)
 
     def fold(self, add: Callable[[T, "Rows"], T], zeros: T, directions: int = 1) -> T:
         if self.shards > 1:
 
             def on_shard(parts: tuple) -> T:
-                return Rows(self.function, *parts, self.group_count).fold(add, zeros, directions)
+                own = Rows(self.function, parts[0], parts[1], parts[2], self.group_count)
+                return own.fold(add, zeros, directions)
 
             totals = jax.vmap(on_shard)(jax.tree.map(self._by_shard, self._arrays))
             return jax.tree.map(lambda total: total.sum(0), totals)
@@ -110,7 +114,8 @@ class Rows:
         return self.columns, self.weights, self.groups
 
     def _with(self, change: Callable[[Array], Array]) -> "Rows":
-        return Rows(self.function, *jax.tree.map(change, self._arrays), self.group_count, self.shards)  # type: ignore[call-arg]
+        columns, weights, groups = jax.tree.map(change, self._arrays)
+        return dataclasses.replace(self, columns=columns, weights=weights, groups=groups)
 
     def _block(self, start: Array | int, size: int) -> "Rows":
         return self._with(lambda column: lax.dynamic_slice_in_dim(column, start, size))

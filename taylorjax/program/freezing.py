@@ -105,7 +105,7 @@ class Frozen:
 
             own = tuple(x.aval for x in self.program.jaxpr.invars[: len(self.constants)])
             with tracing_in(self.program.state):
-                jaxpr = open_jaxpr(run, tree.unflatten(types), own, arguments)
+                jaxpr = open_jaxpr(run, jax.tree.unflatten(tree, types), own, arguments)
             return dataclasses.replace(self.program, jaxpr=jaxpr, inputs=inputs, key=(self.program.key, key))
 
         return Frozen((*leaves, *self.constants), remembered((key, self.program.origin), self, build))

@@ -38,9 +38,16 @@ def _apply(eqn: JaxprEqn, operands: list) -> list:
         side, (summed, batched) = known.index(True), eqn.params["dimension_numbers"]
         if tuple(summed[side]) == (1,) and not batched[side]:
             (units, first), other = operands[side], jnp.moveaxis(operands[1 - side], summed[1 - side][0], -1)
-            padded = jnp.pad(other, [*[(0, 0)] * (other.ndim - 1), (first, len(units) - first - units.shape[1])])
+            padded = jnp.pad(
+                other, [*[(0, 0)] * (other.ndim - 1), (first, len(units) - first - units.shape[1])]
+            )
             return [(padded if side else jnp.moveaxis(padded, -1, 0)).astype(eqn.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
     results = call(eqn, *map(_value, operands))
-    if name == "slice" and known[0] and len(results[0]) == len(operands[0].value) and not eqn.params["strides"]:
+    if (
+        name == "slice"
+        and known[0]
+        and len(results[0]) == len(operands[0].value)
+        and not eqn.params["strides"]
+    ):
         return [_Units(results[0], operands[0].first + eqn.params["start_indices"][1])]
     return results

@@ -139,3 +139,16 @@ def test_two_hosts(run_script):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(host, range(2))) == [["0.0", "True"]] * 2
+
+
+def test_single_precision_with_coefficients_near_zero(run_script):
+    source = """
+        import jax.numpy as jnp, numpy as np, taylorjax as tj
+        for seed in range(5):
+            rng = np.random.default_rng(seed)
+            x = rng.normal(size=(200_000, 8))
+            data = x, x[:, 0] > rng.logistic(size=len(x))
+            loss = lambda t, row: jnp.logaddexp(0, row[0] @ t) - row[1] * (row[0] @ t)
+            print(tj.fit(loss, np.zeros(8), data, covariance=False, max_steps=20).status)
+    """
+    assert run_script(source, JAX_ENABLE_X64="0").split() == ["CONVERGED"] * 5

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from iminuit import Minuit
+from jax.scipy.special import gammaln
 from scipy import optimize, stats
 
 import taylorjax as tj
@@ -123,3 +124,25 @@ def test_no_interval_from_a_fit_that_is_not_the_minimum():
         jax.vmap(lambda start: tj.minimize(wells, start, covariance=True))(np.ones(2)).intervals(
             method="profile"
         )
+
+
+def test_noise_far_out_neither_ends_an_interval_nor_shows_a_better_fit():
+    def negative_binomial(theta, y):
+        size = jnp.exp(theta[0])
+        ways = gammaln(y + size) - gammaln(size)
+        return -(ways + size * jnp.log(size / (size + theta[1])) + y * jnp.log(theta[1] / (size + theta[1])))
+
+    samples = np.random.default_rng(1).poisson(4, (40, 200))
+    excess = samples.var(1) / samples.mean(1) - 1
+    for y in samples[(excess > 0) & (excess < 0.08)][
+        :3
+    ]:  # so little that the Poisson limit fits about as well
+        fit = tj.fit(negative_binomial, [0, 1], y)
+        (low, high), mean = ends(fit)[0], y.mean()
+        found = stats.nbinom.logpmf(y, np.exp(low), 1 / (1 + mean / np.exp(low))) + gammaln(y + 1)
+        assert high == np.inf and 2 * (-found.sum() - fit.loss) == pytest.approx(CHI2, rel=1e-3)
+
+
+def test_a_loss_that_rounds_too_much_is_refused():
+    with pytest.raises(ValueError, match="float64"):
+        tj.minimize(lambda t: 1e8 + t**2, np.float32(1)).intervals(method="profile")

@@ -11,7 +11,7 @@ from taylorjax.inputs.tables.table import named_columns
 from taylorjax.inputs.tables.text import as_meant
 
 
-def read_target(y: Any, rows: int | None, name: str = "y") -> Any:
+def read_target(y: object, rows: int | None, name: str = "y") -> Any:
     """`y` as a float array with a leading axis of rows, or as a dict of such arrays."""
     columns = named_columns(y)
     if columns is None:
@@ -25,7 +25,7 @@ def read_target(y: Any, rows: int | None, name: str = "y") -> Any:
     return target
 
 
-def read_weights(weights: Any, rows: int, name: str = "weights") -> np.ndarray:
+def read_weights(weights: object, rows: int, name: str = "weights") -> np.ndarray:
     if weights is None:
         return np.broadcast_to(1.0, rows)
     values = read_target(weights, rows, name)

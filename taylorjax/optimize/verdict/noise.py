@@ -78,7 +78,9 @@ def measure(problem: Problem, point: Point, curvature: Curvature) -> Noise:
     blank = jnp.zeros(_POINTS, point.loss.dtype), jnp.zeros((_POINTS, theta.size), theta.dtype)
     start = only(free, first), jnp.bool_(True), *blank
     spacing, _, losses, gradients = lax.while_loop(lambda carry: carry[1], attempt, start)
-    samples, loss = jnp.nan_to_num(_samples(gradients), posinf=0, neginf=0), _loss_bar(problem, losses)
+    # Two programs for one gradient can round differently, and each in the same way all along the line.
+    samples = _samples(gradients).at[0].add(only(free, gradients[0] - point.gradient))
+    samples, loss = jnp.nan_to_num(samples, posinf=0, neginf=0), _loss_bar(problem, losses)
     jumps = bar(samples)
     smooth = _POINTS * _SIGNIFICANT * h * (spacing + _spacing(problem) * curvature.drag)
     kinked = jnp.any((jumps > smooth) & (jumps * spacing > _KINK * loss))
@@ -86,7 +88,7 @@ def measure(problem: Problem, point: Point, curvature: Curvature) -> Noise:
     wide = only(free, _inwards(problem, theta, _unpatterned(problem.eps**0.5 * theta)))
     coarse = _along(problem, problem.loss, theta, wide)
     loss = jnp.fmax(loss, jnp.minimum(_loss_bar(problem, coarse), doubtful(point.loss, problem.eps)))
-    # Two programs for one loss can round differently at one point.
+    # So can two programs for the loss.
     loss = jnp.fmax(loss, 2 * jnp.abs(coarse[0] - point.loss))
     # The gradient's own last digits are noise too, even where the line finds none, as on the flat side of a hinge.
     last_digits = scrambled(samples.size, 6, theta.dtype).reshape(samples.shape) * problem.slope(point)

@@ -83,17 +83,17 @@ def walk(
         noise = noise_at(distance, loss < ray.loss).astype(loss.dtype)
         # Cancellation grows on the way to infinity, until the loss rises and falls by noise alone.
         doubt = (distance >= _NEAR) | (first & (loss < ray.loss))
-        real = jnp.abs(loss - ray.loss) > when(
-            doubt, lambda _: jnp.maximum(noise, loss_noise(problem, there, there - theta)), noise
-        )
-        real &= jnp.isfinite(loss)
+        noise = when(doubt, lambda _: jnp.maximum(noise, loss_noise(problem, there, there - theta)), noise)
+        real = (jnp.abs(loss - ray.loss) > noise) & jnp.isfinite(loss)
         falls = real & (loss < ray.loss)
         # Where nothing can be told after a long level stretch, nothing rises; unless that is on the way through zero.
         fades = ~real & (distance >= jnp.where(dot(jnp.sign(theta), _shares(direction, theta)) > 0, _NEAR, 2))
         new = choose(falls, Ray(never, there, loss), ray._replace(reach=jnp.where(fades, jnp.inf, distance)))
         # Minus infinity at the end of a short fall is a pole. Far off, it is more likely an underflow inside the loss.
         new = choose((loss == -jnp.inf) & ~first & (distance <= 0), ray._replace(loss=loss), new)
-        going = falls & (distance < FAR + jnp.maximum(found.changed, 0))
+        # Noise that has hardly grown hides a small change only, and a longer stride may show it.
+        unproven = fades & (noise <= _CLEAR * margin) & jnp.isfinite(loss)
+        going = (falls | unproven) & (distance < FAR + jnp.maximum(found.changed, 0))
         going |= ~real & (distance < _NEAR) & jnp.isfinite(loss)  # noise so near is no answer
         following = when(going, lambda _: problem.loss(position(distance + 1)), loss)
         return like(carry, (distance + 1, following, new, going))
