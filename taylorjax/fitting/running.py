@@ -89,7 +89,7 @@ def run(task: Task, layout: Layout, rows: int, basis: Basis, covariance: bool) -
 
     @functools.cache
     def errors() -> _Errors:
-        with usual_promotion():
+        with usual_promotion(), jax.core.eval_context():  # the first to ask may be inside a user's jit
             return jax.device_get(solver.errors(task, outcome._replace(trace=None), basis))
 
     def presented(covariance: bool = True) -> Result:
@@ -162,9 +162,11 @@ def _plainly(solver: _Solver, task: Task, rows: int) -> Outcome:
 def _in_bursts(solver: _Solver, task: Task, rows: int) -> State:
     """`judging.solve`, with the host deciding what comes next."""
     state = solver.begin(task) if task.opening is None else driver.begin(task, rows)
-    # Several hosts have to make the same calls, so they cannot go by their clocks.
-    first = _LONGEST_BURST if jax.process_count() > 1 else 1
-    pacer, posed, now = Pacer(_BURST_SECONDS, _LONGEST_BURST, first), task, None
+    # Hosts that share the data have to make the same calls, so they cannot go by their clocks.
+    alone = jax.process_count() == 1 or all(
+        getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(task)
+    )
+    pacer, posed, now = Pacer(_BURST_SECONDS, _LONGEST_BURST, 1 if alone else _LONGEST_BURST), task, None
     while (code := int(state.code)) < 0 or not (now is None or now.over):
         if code == GOING:
             began = time.perf_counter()
@@ -172,7 +174,7 @@ def _in_bursts(solver: _Solver, task: Task, rows: int) -> State:
                 posed, state, np.int32(pacer.steps)
             )
             state.code.block_until_ready()
-            if first == 1:
+            if alone:
                 pacer.note(pacer.steps, time.perf_counter() - began)
             continue
         if state.watch is None:

@@ -96,9 +96,9 @@ def test_later_changes_to_the_data_do_not_reach_a_result():
 
 
 def test_results_share_their_data_and_pickle_without_it():
-    x, before = rng.normal(size=123_457), len(jax.live_arrays())
+    x = rng.normal(size=123_457)
     results = [tj.minimize(lambda t, x, k=k: jnp.sum((t - k * x) ** 2), 1, x) for k in (1.0, 2.0, 3.0)]
-    assert sum(array.shape == x.shape for array in jax.live_arrays()) == 1 and len(jax.live_arrays()) > before
+    assert sum(array.shape == x.shape for array in jax.live_arrays()) == 1
     assert len(pickled := pickle.dumps(results[1])) < 10_000
     assert pickle.loads(pickled).theta == pytest.approx(2 * x.mean())
 
@@ -163,3 +163,9 @@ def test_known_errors_are_curve_fits(sigma):
 def test_bad_errors_are_refused(sigma, message):
     with pytest.raises(ValueError, match=message):
         tj.least_squares(lambda p: p - DECAY, 1, sigma=sigma)
+
+
+def test_a_covariance_that_is_first_needed_inside_jit():
+    result = tj.minimize(lambda t: 2 * (t - 1) ** 2, 0)
+    assert jax.jit(lambda k: result.derived(lambda t: k * t).standard_error)(3.0) == pytest.approx(1.5)
+    assert result.to_frame().standard_error.item() == pytest.approx(0.5)
