@@ -11,19 +11,14 @@ from jax.typing import ArrayLike
 from taylorjax.fitting.covariance import Basis
 from taylorjax.fitting.posing import NEWTON, BuiltIn, Loss, Options, solve
 from taylorjax.fitting.result import Result
-from taylorjax.inputs.arguments import Traced, as_tuple, check_indices
-from taylorjax.inputs.cluster import Cluster, choose_cluster
+from taylorjax.inputs.arguments import Traced, check_indices
 from taylorjax.inputs.constraints import Constraint
-from taylorjax.inputs.copies import private_copy
-from taylorjax.inputs.groups import numbered_alike, read_groups
 from taylorjax.inputs.options import check_count
-from taylorjax.inputs.rows import check_present, read_observations
-from taylorjax.inputs.tables.row_order import check_same_order
-from taylorjax.inputs.tables.targets import read_weights
+from taylorjax.inputs.sample import read_sample
 from taylorjax.inputs.theta import Layout
 from taylorjax.optimize.methods.protocol import Method
 from taylorjax.optimize.rows import Rows, of_all_rows, of_one_row
-from taylorjax.program.tracing import is_traced, is_tracer
+from taylorjax.program.tracing import is_tracer
 
 
 def fit(
@@ -75,96 +70,13 @@ def fit(
         batches = jnp.asarray(seed).astype(np.uint32), check_count("batch_size", batch_size, 1)
     wanted = isinstance(covariance, str) or covariance
     options = Options(method, lower, upper, fixed, tol, max_steps, trace, wanted, constraints, batches)  # type: ignore[arg-type]
-    cluster = choose_cluster(devices)
 
     def read_loss(layout: Layout, theta: Array) -> Loss:
-        with cluster.failing_together():
-            given = {
-                "weights": _named(data, weights, "weights"),
-                "clusters": _named(data, clusters, "clusters"),
-            }
-            parts = dict(enumerate(data)) if isinstance(data, tuple) else data
-            check_same_order({"data": parts, **given, "args": dict(enumerate(as_tuple(args)))})
-            read = read_observations(loss, layout, data, args)
-            columns = tuple(read.columns.values())
-            factors, valid = _read_weights(given["weights"], len(columns[0]))
-            counted = None if factors is None or is_tracer(factors) else np.asarray(factors > 0)
-            check_present(read, counted)
-            labels = _read_clusters(given["clusters"], len(columns[0]))
-        groups, count = (
-            numbered_alike(*labels, cluster) if isinstance(labels, tuple) else (labels, len(columns[0]))
+        read = read_sample(loss, layout, data, args, weights, clusters, devices)
+        rows = Rows(
+            of_one_row(read.loss), read.columns, read.weights, read.groups, read.group_count, read.shards
         )
-        if isinstance(labels, tuple) and count == 1:
-            raise ValueError("clusters has one label, which says nothing of how clusters differ.")
-        columns, factors, groups = _placed(
-            _without_uncounted(columns, counted), factors, groups, cluster, devices is None
-        )
-        whole, shards = of_all_rows(read.loss, columns, factors), len(cluster.devices)
-        named = read.args | ({} if shards > 1 else dict(zip(read.columns, columns, strict=True)))
-        traced = Traced(whole, named, valid & check_indices(whole, theta))
-        return Loss(
-            traced,
-            Rows(of_one_row(read.loss), columns, factors, groups, 0 if groups is None else count, shards),
-        )
+        whole = of_all_rows(read.loss, read.columns, read.weights)
+        return Loss(Traced(whole, read.named, read.valid & check_indices(whole, theta)), rows)
 
     return solve(loss, theta0, read_loss, basis, options)
-
-
-def _named(data: object, option: object, name: str) -> object:
-    if not isinstance(option, str):
-        return option
-    try:
-        return data[option]  # type: ignore[index]
-    except Exception as error:  # each library has its own
-        raise ValueError(f"{name}={option!r}, but the data has no such column.") from error
-
-
-def _read_weights(weights: object, rows: int) -> tuple[Array | np.ndarray | None, Array | bool]:
-    """The weights, and whether they are in range."""
-    if weights is None:
-        return None, True
-    if not is_traced(weights):
-        if not (known := read_weights(weights, rows)).any():
-            raise ValueError("weights are all zero, so there is nothing to fit.")
-        return known, True
-    if (traced := jnp.asarray(weights, float)).shape != (rows,):
-        raise ValueError(
-            f"weights must hold one number for each of {rows:,} rows, not have shape {traced.shape}."
-        )
-    return traced, jnp.all(traced >= 0) & jnp.any(traced > 0)
-
-
-def _read_clusters(clusters: object, rows: int) -> tuple[np.ndarray, list[str]] | Array | None:
-    """Codes with their labels; or, if they are traced, codes alone."""
-    if not is_traced(clusters):
-        return None if clusters is None else read_groups(clusters, rows, "clusters", "the data")
-    if (traced := jnp.asarray(clusters)).shape != (rows,):
-        raise ValueError(
-            f"clusters must hold one label for each of {rows:,} rows, not have shape {traced.shape}."
-        )
-    return jnp.unique(traced, size=rows, return_inverse=True)[1]
-
-
-def _without_uncounted(columns: tuple, counted: np.ndarray | None) -> tuple:
-    """A row of no weight may hold anything, so it takes the cells of one that counts. The shapes stay compiled."""
-    if counted is None or counted.all():
-        return columns
-    places = np.where(counted, np.arange(len(counted)), np.argmax(counted))
-    return tuple(column[places] for column in columns)
-
-
-def _placed(columns: tuple, weights: object, groups: object, cluster: Cluster, anywhere: bool) -> tuple:
-    """All three on their devices. Each device gets as many rows, the last of them copies with no weight."""
-    if anywhere and cluster.processes == 1:
-        return jax.tree.map(
-            lambda x: x if isinstance(x, Array) else private_copy(x), (columns, weights, groups)
-        )
-    rows, each = len(columns[0]), cluster.local_devices
-    spare = -(-max(cluster.exchange(rows)) // each) * each - rows
-
-    def placed(array: Array, mode: str = "edge") -> Array:
-        widths = [(0, spare), *[(0, 0)] * (array.ndim - 1)]
-        return cluster.by_rows((jnp if is_tracer(array) else np).pad(array, widths, mode))  # type: ignore[call-overload]
-
-    weights = placed(np.ones(rows) if weights is None else weights, "constant")  # type: ignore[arg-type]
-    return jax.tree.map(placed, columns), weights, jax.tree.map(placed, groups)

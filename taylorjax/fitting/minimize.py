@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from taylorjax.fitting.covariance import Basis
 from taylorjax.fitting.posing import NEWTON, BuiltIn, Loss, Options, solve
 from taylorjax.fitting.result import Result
-from taylorjax.inputs.arguments import as_tuple, freeze_with_args, one_number, one_vector
+from taylorjax.inputs.arguments import freeze_with_args, one_number, one_vector
 from taylorjax.inputs.constraints import Constraint
 from taylorjax.inputs.sigma import standardising
 from taylorjax.inputs.tables.row_order import check_same_order
@@ -84,7 +84,7 @@ def least_squares(
     options = Options(method, lower, upper, fixed, tol, max_steps, trace, covariance, constraints)
     if sigma is None:
         return solve(residuals, theta0, _reader(residuals, args, one_vector), Basis.RESIDUALS, options)
-    check_same_order({"args": dict(enumerate(as_tuple(args))), "sigma": sigma})
+    check_same_order({"args": args, "sigma": sigma})
     return solve(residuals, theta0, _reader(residuals, args, standardising(sigma)), Basis.SIGMA, options)
 
 

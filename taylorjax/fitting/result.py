@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -79,7 +80,7 @@ class Result:
     def bic(self) -> Array:
         """2 · loss + log(observations) · parameters. NaN for `minimize`, which knows of no observations."""
         details = self._of_likelihood("bic")
-        return 2 * self.loss + jax.numpy.log(details.observations) * details.parameters
+        return 2 * self.loss + jnp.log(details.observations) * details.parameters
 
     @property
     def message(self) -> Any:

@@ -43,7 +43,9 @@ def freeze_unchecked(
     fn: Callable, layout: Layout, args: object, tidy: Callable, row: Callable[[Convert], object] | None = None
 ) -> tuple[Frozen, dict[str, Array]]:
     """With `row`, which gives an example of one, it is (row, theta) ↦ tidy(fn(theta, row, *args))."""
-    paths, structure = jax.tree.flatten_with_path(as_tuple(args), is_leaf=is_number_list)
+    paths, structure = jax.tree.flatten_with_path(
+        args if isinstance(args, tuple) else (args,), is_leaf=is_number_list
+    )
     names = _names(fn, [path for path, _ in paths], skipped=1 if row is None else 2)
     given = dict(zip(names, [leaf for _, leaf in paths], strict=True))
     check_same_order(given)
@@ -101,10 +103,6 @@ def freeze_unchecked(
             except TypeError as note:
                 error.add_note(str(note))
         raise
-
-
-def as_tuple(args: object) -> tuple:
-    return args if isinstance(args, tuple) else (args,)
 
 
 def check_indices(function: Frozen, theta: ArrayLike) -> Array | bool:

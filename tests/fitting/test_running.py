@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import taylorjax as tj
-from taylorjax.fitting import running
+from taylorjax.fitting import compiled
 
 target = 1.5
 
@@ -58,7 +58,7 @@ def test_fits_leave_neither_data_nor_endless_solvers_behind():
     del data
     gc.collect()
     assert watched() is None and len(jax.live_arrays()) <= before
-    assert running._solver.cache_info().maxsize is not None
+    assert compiled._solver.cache_info().maxsize is not None
 
 
 @pytest.mark.parametrize("rows", [3, 9000], ids=["one by one", "in chunks"])
@@ -90,7 +90,7 @@ def test_a_long_run_stops_on_ctrl_c():
             run(2 * 10**9)
     finally:
         signal.signal(signal.SIGALRM, previous)
-    frame = next(entry for entry in caught.traceback if entry.frame.code.raw is running._in_bursts.__code__)
+    frame = next(entry for entry in caught.traceback if entry.frame.code.raw is compiled._in_bursts.__code__)
     assert frame.locals["state"].steps < 2 * 10**9
 
 

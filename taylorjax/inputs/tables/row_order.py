@@ -6,7 +6,7 @@ from typing import Any
 
 
 def check_same_order(named: Mapping[str, object]) -> None:
-    """Check all the pandas objects among these values, and in their dicts, against each other."""
+    """Check all the pandas objects among these values, and in their dicts and tuples, against each other."""
     firsts: list[tuple[str, Any]] = []
     for name, index in itertools.chain(*itertools.starmap(_indexes, named.items())):
         if any(index is first or index.equals(first) for _, first in firsts):
@@ -30,6 +30,8 @@ def is_reordered(first: Any, second: Any) -> bool:
 def _indexes(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if hasattr(getattr(value, "index", None), "get_indexer"):
         yield name, value.index
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
+    elif isinstance(value, Mapping | tuple) or (
+        isinstance(value, list) and value and hasattr(value[0], "shape")
+    ):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _indexes(f"{name}[{key!r}]", item)
