@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from taylorjax.boosting.train.criterion import trace_loss
-from taylorjax.boosting.train.objective import over_rows
 from taylorjax.inputs.tables.targets import read_target
 from taylorjax.losses.loss import as_loss
 from taylorjax.program.derivatives import hessian, linearize, off_zero
@@ -47,7 +46,7 @@ def _separate_derivatives(loss: Frozen, y: Any, F: Array) -> tuple[Array, Array]
         _, g, h = hessian(loss, lambda flat: loss(y, flat.reshape(F.shape)), F.ravel())
         return g.reshape(F.shape), h.reshape(F.shape * 2)
 
-    return over_rows(loss, of_row)(y, off_zero(F))
+    return jax.vmap(of_row)(y, off_zero(F))
 
 
 @jax.jit

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +14,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from taylorjax.inputs.devices import read_devices
 
-T = TypeVar("T")
 AXIS = "rows"
 
 
@@ -38,7 +37,7 @@ class Cluster:
     def mesh(self) -> Mesh | None:
         return Mesh(np.array(self.devices), (AXIS,)) if len(self.devices) > 1 else None
 
-    def exchange(self, item: T) -> list[T]:
+    def exchange[T](self, item: T) -> list[T]:
         """Every process's item, in the order of the processes. All of them must call this together."""
         if self.processes == 1:
             return [item]

@@ -16,7 +16,7 @@ from taylorjax.inputs.arrays import as_floats, on_default_device
 from taylorjax.program.tracing import is_traced, is_tracer
 
 # Reads numbers from the frame for JAX, given a name for them; or gives None if they are not numbers.
-Reader = Callable[[str, object], Array | None]
+type Reader = Callable[[str, object], Array | None]
 
 
 def is_frame(value: object) -> bool:

@@ -5,7 +5,7 @@ is an error, so trying floats first finds out which are needed.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,13 @@ from jax.typing import DTypeLike
 
 from taylorjax.program.tracing import is_tracer
 
-T = TypeVar("T")
 # `convert(name, floats, integers)` gives one of the two forms. The second is made on request, and may be None.
-Convert = Callable[[Hashable, object, Callable], Any]
+type Convert = Callable[[Hashable, object, Callable], Any]
 # Each input that is tried as floats on its own costs a trace.
 MAX_TRIED_APART = 16
 
 
-def preferring_floats(attempt: Callable[[Convert], T]) -> T:
+def preferring_floats[T](attempt: Callable[[Convert], T]) -> T:
     """`attempt(convert)`, with as many inputs as floats as it will take."""
     offered: dict[Hashable, Callable] = {}
     errors: list[Exception] = []

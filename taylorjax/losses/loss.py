@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-Function = Callable[[Any, Array], Array]  # of y, which is an array or a dict of them, and F
+type Function = Callable[[Any, Array], Array]  # of y, which is an array or a dict of them, and F
 LINKS: dict[str, Callable] = {
     # Each turns scores into responses, with NumPy or jax.numpy as `xp`.
     "identity": lambda xp, F: F,

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from jax import Array, lax
 
 from taylorjax.optimize.driver import State, Task
 from taylorjax.optimize.judging import Outcome, finish
-
-T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -36,11 +34,11 @@ class Batch:
         axes = jax.tree.map(lambda _: 0 if next(flags) else None, task)
         return jax.vmap(function, in_axes=(axes, *[0] * len(others)))(task, *others)
 
-    def one_by_one(self, function: Callable[[Task], T]) -> T:
+    def one_by_one[T](self, function: Callable[[Task], T]) -> T:
         lanes = jnp.arange(self.count, dtype=jnp.uint32)
         return lax.map(lambda lane: function(self.take(lambda leaf: leaf[lane])), lanes)
 
-    def in_chunks(self, function: Callable[["Batch"], T], most: int) -> T:
+    def in_chunks[T](self, function: Callable[["Batch"], T], most: int) -> T:
         if self.count <= most:
             return function(self)
         size = -(-self.count // -(-self.count // most))  # so many chunks, as even as can be

@@ -1,22 +1,20 @@
 """Control flow that stays cheap under `vmap`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-T = TypeVar("T")
 
-
-def choose(condition: ArrayLike, if_true: T, if_false: T) -> T:
+def choose[T](condition: ArrayLike, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
-def when(condition: ArrayLike, update: Callable[[T], T], value: T) -> T:
+def when[T](condition: ArrayLike, update: Callable[[T], T], value: T) -> T:
     """`update(value)` if the condition holds, else `value`.
 
     Under `vmap`, `lax.cond` always computes both branches; a loop of at most one trip is skipped unless some
@@ -25,7 +23,7 @@ def when(condition: ArrayLike, update: Callable[[T], T], value: T) -> T:
     return lax.while_loop(lambda c: c[0], lambda c: (jnp.bool_(False), update(c[1])), (condition, value))[1]
 
 
-def like(template: T, value: Any) -> T:
+def like[T](template: T, value: Any) -> T:
     """`value` with the dtypes of `template`, as a loop's carry must keep them."""
     return jax.tree.map(lambda old, new: lax.convert_element_type(new, old.dtype), template, value)
 

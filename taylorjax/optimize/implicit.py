@@ -157,7 +157,6 @@ def _solve_on_surface(
     scale, inverse, across = surface(lax.stop_gradient(rows), diagonal(whole), problem.eps)
     h = restrict(lax.stop_gradient(whole) / scale / scale[:, None], free)
 
-    # As one vector: jax 0.10 cannot transpose a solve for a pair of which only one part varies.
     def product(change: Array) -> Array:
         step, forces = jnp.split(change, [theta.size])
         return jnp.concatenate([dot(whole, step) + dot(rows.T, forces), dot(rows, step)])

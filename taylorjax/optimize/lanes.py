@@ -14,7 +14,7 @@ from taylorjax.optimize.batch import Batch, chunk_starts, joined
 from taylorjax.optimize.driver import State, Task, advance, begin
 from taylorjax.optimize.judging import Outcome, conclude, finish, open_alone, solve
 from taylorjax.optimize.methods.protocol import GOING
-from taylorjax.program.contents import may_deadlock, widest
+from taylorjax.program.contents import widest
 from taylorjax.program.tracing import is_transformed
 
 # The most entries in any one array of a chunk: a CPU's should stay near its cache, an accelerator's fill it.
@@ -23,8 +23,8 @@ CPU_ENTRIES, ACCELERATOR_ENTRIES = 2**17, 2**25
 _MAX_CHUNK = 256
 # A batched loop copies all that it carries at every step, so long traces are made one by one.
 _MAX_BATCHED_ROWS = 256
-# From jax 0.12 a loop over small arrays compiles to one native function, and lanes are fastest one by one.
-_NATIVE_ELEMENTS = 256 if jax.__version_info__ >= (0, 12) else 0
+# A loop over small arrays compiles to one native function, and lanes are fastest one by one.
+_NATIVE_ELEMENTS = 256
 # Lanes that form Hessians do more arithmetic for each array, and stay fastest so up to this many times that size.
 _DENSE_ADVANTAGE = 64
 # An accelerator wants all lanes at once, but with this many it pays to finish the slowest few on their own.
@@ -43,23 +43,21 @@ def solve_in_chunks(task: Task, rows: int) -> Outcome:
 def eager_solver(rows: int) -> Callable[[Task], Outcome]:
     """The same outside `jit`, where lanes can go to threads, and what no lane needs is never compiled."""
     whole = jax.jit(lambda task: solve_in_chunks(task, rows))
-    programs: dict[Hashable, tuple[Callable, int]] = {}  # with how many may run at once
+    programs: dict[Hashable, Callable] = {}
 
     def on_threads(stage: Callable, lanes: Batch, *earlier: Sequence) -> list:
         size = -(-lanes.count // min(core_count(), lanes.count))
         starts, key = chunk_starts(lanes.count, size), (stage, lanes.batched, lanes.count)
         if key not in programs:  # here, since JAX's settings belong to a thread
             share = jax.jit(lambda lanes, start, *led: stage(lanes.part(start, size), *led, rows))
-            traced = share.trace(lanes, starts[0], *(column[0] for column in earlier))
-            programs[key] = traced.lower().compile(), 1 if may_deadlock(traced) else len(starts)
-        program, threads = programs[key]
+            programs[key] = share.lower(lanes, starts[0], *(column[0] for column in earlier)).compile()
         double = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
         def call(*inputs: object) -> Any:
             with jax.enable_x64(double):
-                return jax.device_get(program(lanes, *inputs))
+                return jax.device_get(programs[key](lanes, *inputs))
 
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(len(starts)) as pool:
             return list(pool.map(call, starts, *earlier))
 
     def run(lanes: Batch) -> Outcome:
@@ -136,7 +134,7 @@ def lanes_at_once(entries: int, on_cpu: bool) -> int:
 def _chunk(lanes: Batch, rows: int) -> int:
     if jax.default_backend() != "cpu":
         return lanes.count
-    if lanes.task.problem.constraints or may_deadlock(lanes.task.problem.function):
+    if lanes.task.problem.constraints:
         return 1
     dense = getattr(lanes.task.method, "dense", False)
     entries = widest(lanes.task.problem.function) * (lanes.task.theta0.shape[-1] if dense else 1)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from taylorjax.optimize.rows import Rows
 from taylorjax.program import derivatives
 from taylorjax.program.freezing import Frozen
 
-T = TypeVar("T")
 # The most parameters for which a dense Hessian is formed.
 MAX_DENSE = 5000
 
@@ -92,13 +91,13 @@ class Problem:
     def functions(self) -> list[Frozen]:
         return [self.function, *(each.function for each in self.constraints)]
 
-    def of_own_term(self, derive: Callable[[Frozen, Callable], T], directions: int = 1) -> T:
+    def of_own_term[T](self, derive: Callable[[Frozen, Callable], T], directions: int = 1) -> T:
         """`derive(function, term)` for the loss without penalties. What it gives must add up over rows."""
         if self.rows is None or not self.in_blocks:
             return derive(*self.terms[0])
         return self.rows.summed(lambda block: derive(block.function, block.loss), directions)
 
-    def _over_terms(self, derive: Callable[[Frozen, Callable], T], directions: int = 1) -> T:
+    def _over_terms[T](self, derive: Callable[[Frozen, Callable], T], directions: int = 1) -> T:
         return _summed([self.of_own_term(derive, directions), *(derive(*term) for term in self.penalties)])
 
     def loss(self, theta: Array) -> Array:

@@ -11,7 +11,7 @@ from taylorjax.optimize.problem import Point
 # The Hessian is recorded for at most this many parameters.
 MAX_TRACED_HESSIAN = 32
 
-Recording = dict[str, Any]  # arrays with a leading axis of rows; the Hessian may be None
+type Recording = dict[str, Any]  # arrays with a leading axis of rows; the Hessian may be None
 
 
 def _row(point: Point, nu: object, epsilon: Array, delta: Array) -> Recording:

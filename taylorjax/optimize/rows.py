@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from taylorjax.program.contents import widest, widest_computed
 from taylorjax.program.derivatives import COLUMNS_AT_ONCE, ENTRIES_AT_ONCE, differentiable
 from taylorjax.program.freezing import Frozen, remembered
 
-T = TypeVar("T")
 # On a CPU, a block's arrays have about this many entries, so that its data is still cached for the backward pass.
 _CACHED_ENTRIES = 2**15
 # A Hessian's blocks are larger, since its matrix products gain more from size than from the cache.
@@ -50,7 +48,7 @@ class Rows:
     def weights_or_ones(self) -> Array:
         return jnp.ones(self.count, self.function.output.dtype) if self.weights is None else self.weights
 
-    def each(self, fn: Callable[[Callable[[Array], Array]], T]) -> T:
+    def each[T](self, fn: Callable[[Callable[[Array], Array]], T]) -> T:
         """`fn(loss)` for each row's own loss of theta."""
 
         def of_row(cells: tuple) -> T:
@@ -73,7 +71,7 @@ class Rows:
         sampled = self._with(lambda column: lax.collapse(self._by_shard(column)[:, places], 0, 2))
         return self._standing_for_all(sampled)
 
-    def summed(self, fn: Callable[["Rows"], T], directions: int = 1) -> T:
+    def summed[T](self, fn: Callable[["Rows"], T], directions: int = 1) -> T:
         """The sum of `fn(block)`, which takes derivatives in so many directions."""
         shapes = jax.eval_shape(fn, self._block(0, 1))
         # The rounding of thousands of additions in single precision would pass for the loss's own shape.
@@ -81,7 +79,7 @@ class Rows:
         total = self.fold(lambda total, block: jax.tree.map(jnp.add, total, fn(block)), zeros, directions)
         return like(shapes, total)
 
-    def fold(self, add: Callable[[T, "Rows"], T], zeros: T, directions: int = 1) -> T:
+    def fold[T](self, add: Callable[[T, "Rows"], T], zeros: T, directions: int = 1) -> T:
         if self.shards > 1:
 
             def on_shard(parts: tuple) -> T:

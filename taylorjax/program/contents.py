@@ -14,25 +14,11 @@ _REARRANGING = {
     "optimization_barrier",
 }  # fmt: skip
 _SELECTING = _REARRANGING | {"broadcast_in_dim", "concatenate", "stack", "unstack", "dynamic_slice", "gather"}
-_LAPACK = {name.removesuffix("_p") for name in dir(jax.lax.linalg) if name.endswith("_p")}
 
 
 def uses(function: Frozen, *primitives: str) -> bool:
     """Whether a JAX primitive with one of these names occurs anywhere in the function."""
     return any(eqn.primitive.name in primitives for eqn in equations(function.program.jaxpr))
-
-
-def may_deadlock(function: Frozen | jax.stages.Traced) -> bool:
-    """Whether a traced program, or a frozen function once it is batched, makes batches of LAPACK calls that can hang.
-
-    Before jax 0.11.2, such a batch holds one of XLA's CPU threads while it waits for the others. Several programs at
-    once can hold them all, and so can the independent parts of one.
-    """
-    if jax.__version_info__ >= (0, 11, 2) or jax.default_backend() != "cpu":
-        return False
-    jaxpr, rank = (function.program.jaxpr, 0) if isinstance(function, Frozen) else (function.jaxpr.jaxpr, 3)
-    calls = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in _LAPACK)
-    return any(len(shape(operand)) >= rank for eqn in calls for operand in eqn.invars)
 
 
 def widest(function: Frozen) -> int:

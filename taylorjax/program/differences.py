@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-Box = tuple[Array | None, Array | None]
+type Box = tuple[Array | None, Array | None]
 
 # The first step, as a power of the rounding error. It is on the long side, as adaptive solvers are noisy.
 _FIRST_STEP = 0.3

@@ -11,7 +11,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,6 @@ from taylorjax.program.walking import equations, is_inexact, open_jaxpr
 MAX_LIFTED_NUMBERS = 48
 KEPT_PROGRAMS = 256  # what is found out about a program is remembered for this many
 
-T = TypeVar("T")
 _found: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _finding = threading.Lock()
 _nesting: weakref.WeakSet[object] = weakref.WeakSet()  # the code of functions that are known to nest others
@@ -148,7 +147,7 @@ def freeze(fn: Callable, *examples: object, source: Callable | None = None, data
     return function
 
 
-def remembered(question: Hashable, function: Frozen, find: Callable[[], T]) -> T:
+def remembered[T](question: Hashable, function: Frozen, find: Callable[[], T]) -> T:
     """`find()`, unless the same was lately asked of an equal program. A question about rules names their origin."""
     key = question, function.program
     with _finding:

@@ -46,7 +46,7 @@ def lowered_key(fn: Callable, *examples: object) -> Hashable:
     """A key for all that `fn` computes. The lowered text only numbers its callbacks, so the structure is in it too."""
     traced = jax.jit(lambda *args: fn(*args), keep_unused=True).trace(*examples)
     text = traced.lower().as_text()
-    return hashlib.sha256(text.encode()).digest(), _Reader().value(getattr(traced, "lojax", traced).jaxpr)
+    return hashlib.sha256(text.encode()).digest(), _Reader().value(traced.lojax.jaxpr)
 
 
 def is_jaxs_own(eqn: JaxprEqn) -> bool:

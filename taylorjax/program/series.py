@@ -27,7 +27,7 @@ class _Series:
     terms: Array
 
 
-Operand = _Series | Array
+type Operand = _Series | Array
 
 
 def along_line(function: Callable[[Array], Array], point: Array, direction: Array, order: int) -> Array:

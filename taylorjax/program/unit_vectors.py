@@ -2,7 +2,7 @@
 which is half of the work in a regression's Hessian."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from taylorjax.program.walking import call, evaluate
-
-T = TypeVar("T")
 
 
 class _Units(NamedTuple):
@@ -21,7 +19,7 @@ class _Units(NamedTuple):
     first: int
 
 
-def at_identity(fn: Callable[[Array], T], identity: Array) -> T:
+def at_identity[T](fn: Callable[[Array], T], identity: Array) -> T:
     """`fn(identity)`, without its products with columns of that."""
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(identity)
     results = evaluate(program, [_Units(identity, 0)], _apply)

@@ -12,7 +12,7 @@ import numpy as np
 
 from taylorjax.inputs.devices import core_count
 from taylorjax.optimize.lanes import lanes_at_once
-from taylorjax.program.contents import may_deadlock, uses, widest
+from taylorjax.program.contents import uses, widest
 from taylorjax.program.freezing import Frozen, Program
 from taylorjax.progress import progress_bar
 
@@ -47,8 +47,6 @@ def in_chunks(
         return inputs_of(np.arange(first, first + size).clip(max=lanes - 1))
 
     placed = [jax.device_put(function, device) for device in devices]
-    traced = [_batched(function.program).trace(each, inputs(0)) for each in placed]
-    threads = 1 if may_deadlock(traced[0]) else threads
 
     def finish(first: int, program: Callable) -> tuple[slice, Any]:
         with jax.enable_x64(double):  # the setting belongs to a thread
@@ -56,7 +54,10 @@ def in_chunks(
         return slice(first, min(first + size, lanes)), results
 
     programs = itertools.cycle(
-        functools.partial(each.lower().compile(), given) for each, given in zip(traced, placed, strict=True)
+        [
+            functools.partial(_batched(function.program).lower(each, inputs(0)).compile(), each)
+            for each in placed
+        ]
     )
     # Waiting happens in threads, so Ctrl-C gets through however long a chunk runs.
     pool, pending = ThreadPoolExecutor(threads), collections.deque[Future[tuple[slice, Any]]]()

@@ -221,8 +221,6 @@ def test_complex_residuals_count_both_parts():
 
 
 def test_jaxs_newer_custom_vjp(run_script):
-    if not hasattr(jax.config, "jax_custom_vjp3"):
-        pytest.skip("this JAX has one kind of custom_vjp")
     source = """
         import taylorjax as tj, jax, jax.numpy as jnp, numpy as np
         from jax.experimental.ode import odeint

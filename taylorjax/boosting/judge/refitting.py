@@ -14,7 +14,7 @@ from taylorjax.boosting.model.assembly import Draft, assemble, no_trees
 from taylorjax.boosting.model.forest import Forest
 from taylorjax.boosting.train.surface import Setup, place
 
-History = dict[str, np.ndarray]
+type History = dict[str, np.ndarray]
 
 
 def scorer(setup: Setup, forest: Forest) -> Scorer:

@@ -13,7 +13,7 @@ from taylorjax.boosting.train.surface import Setup
 
 # Folds are added until this many informative rows have been held out, so that small data gets a steady curve too.
 HELD_OUT_ROWS = 2500
-Masks = list[tuple[np.ndarray, np.ndarray]]
+type Masks = list[tuple[np.ndarray, np.ndarray]]
 
 
 class Splits(NamedTuple):

@@ -25,7 +25,7 @@ from taylorjax.boosting.train.trainer import Trainer
 
 # Outputs take another turn each while the last pass brought this share of all the gain, up to so many passes.
 _WORTH_ANOTHER, _MAX_PASSES = 0.05, 4
-Scorer = Callable[[Part], np.ndarray]  # the scores that some rows start from
+type Scorer = Callable[[Part], np.ndarray]  # the scores that some rows start from
 
 
 class Footing(NamedTuple):

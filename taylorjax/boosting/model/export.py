@@ -18,7 +18,7 @@ from taylorjax.extras import require
 # Rounding to float32 may cost a score this share of the scores' spread.
 ROUNDING_SHARE = 0.003
 MAX_LISTED_CATEGORIES = 50_000_000
-Json = dict[str, Any]
+type Json = dict[str, Any]
 _FLOAT32 = np.finfo(np.float32)
 _NO_PARENT = 2**31 - 1
 _INT64_CATEGORIES = 15  # XGBoost's number for this type

@@ -3,17 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from taylorjax.program.contents import may_deadlock
 from taylorjax.program.derivatives import linearize, off_zero, value_and_grad
 from taylorjax.program.freezing import Frozen
 
-T = TypeVar("T")
 # With more outputs, Hessians are taken a column at a time, so that memory grows with outputs, not its square.
 FEW_OUTPUTS = 8
 
@@ -32,13 +30,11 @@ class RowObjective:
     only: Array | int | None = None
 
     def losses(self, F: Array) -> Array:
-        return over_rows(self.loss, self._row_loss, (0, 1))(self.y, F)
+        return jax.vmap(self._row_loss, (0, 1))(self.y, F)
 
     def evaluate(self, F: Array) -> tuple[Array, Array, Array]:
         """Each row's loss, its gradient, and the diagonal of its Hessian."""
-        return self._knowing_only(
-            lambda known: over_rows(self.loss, known._of_row, (0, 1), (0, 1, 1))(self.y, F)
-        )
+        return self._knowing_only(lambda known: jax.vmap(known._of_row, (0, 1), (0, 1, 1))(self.y, F))
 
     def slope(self, F: Array, output: int | Array, own: Array) -> Array:
         """Each row's g for one output, when that output's scores are `own`. It is NaN outside the loss's domain."""
@@ -48,7 +44,7 @@ class RowObjective:
             return jnp.where(jnp.isfinite(loss), g, jnp.nan)
 
         return self._knowing_only(
-            lambda known: over_rows(self.loss, functools.partial(of_row, known), (0, 1, 0))(self.y, F, own)
+            lambda known: jax.vmap(functools.partial(of_row, known), (0, 1, 0))(self.y, F, own)
         )
 
     def hessian_column(self, F: Array, output: Array) -> tuple[Array, Array]:
@@ -58,9 +54,9 @@ class RowObjective:
             _, g, times_hessian = linearize(self.loss, functools.partial(self._row_loss, y), F)
             return g[output], times_hessian(_unit(F, output))
 
-        return over_rows(self.loss, of_row, (0, 1), (0, 1))(self.y, F)
+        return jax.vmap(of_row, (0, 1), (0, 1))(self.y, F)
 
-    def _knowing_only(self, work: Callable[["RowObjective"], T]) -> T:
+    def _knowing_only[T](self, work: Callable[["RowObjective"], T]) -> T:
         """A branch for each value of `only`, from which XLA drops the other outputs' derivatives."""
         if self.only is None or (outputs := self.y[1].shape[1]) > FEW_OUTPUTS:
             return work(self)
@@ -108,13 +104,7 @@ class CoupledObjective:
         return jnp.where(jnp.isfinite(losses), g[output], jnp.nan)
 
 
-Objective = RowObjective | CoupledObjective
-
-
-def over_rows(loss: Frozen, of_row: Callable, inputs: tuple | int = 0, results: tuple | int = 0) -> Callable:
-    """`jax.vmap` of a function that calls the loss."""
-    one_by_one = jax.custom_batching.sequential_vmap
-    return jax.vmap(one_by_one(of_row) if may_deadlock(loss) else of_row, inputs, results)
+type Objective = RowObjective | CoupledObjective
 
 
 def _unit(F: Array, output: int | Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 from taylorjax.boosting.tree.layout import Binning, Coding, Growth, Search, Trees
 
 # The start plus so many trees, as (outputs, rows), for a matrix of features. Tree t adds to output t % outputs.
-Scorer = Callable[[Any, int], Any]
+type Scorer = Callable[[Any, int], Any]
 
 
 class Kernels(Protocol):

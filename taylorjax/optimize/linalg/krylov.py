@@ -17,7 +17,7 @@ _OF_THE_ROW = 0.25
 # Conjugate gradients end within n products in exact arithmetic. Rounding can take so many times as long.
 SWEEPS = 4
 
-Product = Callable[[Array], Array]
+type Product = Callable[[Array], Array]
 
 
 class Krylov(NamedTuple):

@@ -16,7 +16,9 @@ from taylorjax.inputs.copies import aligned_zeros
 U = np.uint64
 BLOCK = 256  # rows whose values stay in cache while each of their columns is visited
 CELLS = 1024
-Flat = tuple[ndarray, int, int]  # a matrix as a vector, and the steps to the next row and the next feature
+type Flat = tuple[
+    ndarray, int, int
+]  # a matrix as a vector, and the steps to the next row and the next feature
 
 
 class Index(NamedTuple):

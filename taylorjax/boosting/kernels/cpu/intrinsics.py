@@ -11,7 +11,7 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 Values = Sequence[ir.Value]
-Typed = tuple[Signature, Callable[..., ir.Value]]  # what an intrinsic gives: its types, and its emitter
+type Typed = tuple[Signature, Callable[..., ir.Value]]  # what an intrinsic gives: its types, and its emitter
 WORD = ir.IntType(64)
 _PAIR = ir.VectorType(WORD, 2)
 

@@ -3,13 +3,11 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numba
 
 from taylorjax.inputs.devices import core_count
 
-T = TypeVar("T")
 # Below this many steps, starting threads costs more than it saves.
 THREADED_WORK = 1_000_000
 
@@ -28,7 +26,7 @@ def thread_count() -> int:
     return max(1, min(limits))
 
 
-def in_threads(function: Callable[[int, int], T], count: int, cost: float) -> list[T]:
+def in_threads[T](function: Callable[[int, int], T], count: int, cost: float) -> list[T]:
     """Call `function(start, stop)` on consecutive stretches of `range(count)`, where an item takes `cost` steps."""
     if count * cost < THREADED_WORK or (threads := min(thread_count(), count)) == 1:
         return [function(0, count)]
