@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from taylorjax.optimize.judging import Outcome
-from taylorjax.optimize.linalg.dense import ROUNDINGS
 from taylorjax.optimize.verdict.status import Ending, Status, status_of
 
 # The search for an end stops within this share of the height wanted. A last secant step then adds two digits.
@@ -29,6 +28,9 @@ _BETTER = 0.01
 _EXPECTED = 0.25
 # Rounding by more than this share of the rise wanted leaves an end with one digit or none.
 _BLURRED = 0.1
+# Noise so many times that at the estimate comes from being far out. That is the horizon, and a profile that comes
+# within the second share of it without rising enough is open.
+_NOISIER, _NEAR_HORIZON = 10, 0.1
 # Enough to halve a stride through all the digits of a float, at a few solves each.
 _MOST_SOLVES = 200
 _SOLVED = Ending.MINIMUM, Ending.KINK, Ending.LIMIT
@@ -86,43 +88,42 @@ class Profile:
         slope, error, origin = self._slope(place), np.sqrt(self.covariance[place, place]), position(inside)
         first = stride = height * error if error > 0 else abs(origin) or 1.0
         close = max(_CLOSE * height, self._rounding(place) / height)
-        outside, longest, gain, met_noise = np.inf, np.inf, -np.inf, False
+        outside, longest, gain, is_horizon = np.inf, np.inf, -np.inf, False
         for _ in range(_MOST_SOLVES):
             here = position(inside)
             goal = min(here + min(stride, longest), wall)
             found = self._at({place: sign * goal}, inside.theta + slope * (sign * goal - inside.theta[place]))
-            finest = _EDGE * (error if error > 0 else abs(here) or first)
+            finest, guess = _EDGE * (error if error > 0 else abs(here) or first), np.inf
             expected = abs(found.height * error - (goal - origin)) <= _EXPECTED * (goal - origin)
-            blurred = not expected and self._is_blurred(place, inside, found, height)
-            # An unfinished solve still shows how low the profile is at least. Otherwise, try from nearer by.
-            if blurred or not (found.ending in _SOLVED or (found.height < height and _is_feasible(found))):
-                longest, met_noise = (goal - here) / _GROWTH, met_noise or blurred
-                if goal - here > finest:
-                    continue
-                return wall if met_noise else np.nan if _is_feasible(found) else here
-            self._check_no_better(place, found)
-            run, climb = goal - position(last), found.height - last.height
-            guess = goal + (height - found.height) * run / climb if climb else np.inf
-            if abs(found.height - height) <= close:
-                return min(guess if abs(guess - goal) <= abs(run) else goal, wall)
-            slope = np.where(
-                self.outcome.heading == 0, (found.theta - inside.theta) / (sign * (goal - here)), 0
-            )
-            if found.height < height:
-                before, gain = gain, found.deviance - inside.deviance
-                # Strides shorten before the edge of the domain too, and then their small gains prove nothing.
-                unhindered = outside == wall == np.inf and goal > 0 and (longest == np.inf or met_noise)
-                level = (
-                    _has_levelled(found.deviance, gain, before, height) or goal - origin > _FURTHEST * first
-                )
-                if goal == wall or (unhindered and level):
-                    return wall
-                inside, longest = found, 2 * longest
+            if not expected and self._is_blurred(place, found, height):
+                outside, is_horizon = goal, True  # nothing that was seen further out can be trusted
+            elif not (found.ending in _SOLVED or (found.height < height and _is_feasible(found))):
+                # Even an unfinished solve shows a point to be inside. This one does not, so try from nearer by.
+                if goal - here <= finest:
+                    return np.nan if _is_feasible(found) else here
+                longest = (goal - here) / _GROWTH
+                continue
             else:
-                outside = goal
-            here, last = position(inside), found
-            if outside - here <= finest:
-                return here
+                self._check_no_better(place, found)
+                run, climb = goal - position(last), found.height - last.height
+                guess, last = goal + (height - found.height) * run / climb if climb else np.inf, found
+                if abs(found.height - height) <= close:
+                    return min(guess if abs(guess - goal) <= abs(run) else goal, wall)
+                slope = (self.outcome.heading == 0) * (found.theta - inside.theta) / (sign * (goal - here))
+                if found.height > height:
+                    outside, is_horizon = goal, False
+                else:
+                    before, gain = gain, found.deviance - inside.deviance
+                    level = (
+                        _has_levelled(found.deviance, gain, before, height)
+                        or goal - origin > _FURTHEST * first
+                    )
+                    # Strides that something has shortened gain little anyway.
+                    if goal == wall or (level and goal > 0 and outside == longest == wall == np.inf):
+                        return wall
+                    inside, longest, here = found, 2 * longest, goal
+            if outside - here <= (_NEAR_HORIZON * (here - origin) if is_horizon else finest):
+                return wall if is_horizon else here
             limit = min(outside, origin + _GROWTH * (here - origin)) if here > origin else outside
             stride = (
                 guess if here < guess < limit else limit if limit < outside else (here + outside) / 2
@@ -165,16 +166,23 @@ class Profile:
         """Of a deviance, at the least."""
         return 2 * self.eps * abs(float(self.outcome.loss)) / self.dispersion[place]
 
-    def _is_blurred(self, place: int, start: _Station, end: _Station, height: float) -> bool:
+    def _noise(self, place: int, station: _Station, stride: np.ndarray) -> float:
+        """The largest change in the deviance there that may be none."""
+        return 2 * float(self.noise(station.theta, stride)) / self.dispersion[place]
+
+    def _is_blurred(self, place: int, found: _Station, height: float) -> bool:
         """Far out, large terms cancel, and the loss rises and falls by noise alone."""
-        if not _is_feasible(end):
+        if not _is_feasible(found):
             return False
-        noise = 2 * float(self.noise(end.theta, end.theta - start.theta)) / self.dispersion[place]
-        return noise > max(height**2, end.deviance)
+        noise = self._noise(place, found, found.theta - self._centre.theta)
+        if not noise > max(_BLURRED * height**2, self.eps**0.5 * found.deviance):
+            return False
+        return noise > _NOISIER * self._noise(place, self._centre, 0 * found.theta)
 
     def _check_no_better(self, place: int, found: _Station) -> None:
-        allowed = max(_BETTER, ROUNDINGS * self._rounding(place))
-        if found.deviance < -allowed and (found.ending in _SOLVED or not found.violates):
+        if found.deviance >= -_BETTER or (found.violates and found.ending not in _SOLVED):
+            return
+        if found.deviance < -self._noise(place, found, found.theta - self._centre.theta):
             raise ValueError(
                 f"The profile has found a lower loss at {self.names[place]} = {found.theta[place]:.6g}, so the fit is "
                 "only a local minimum. Fit again from there, or bound the parameter."

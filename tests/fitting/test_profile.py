@@ -134,9 +134,8 @@ def test_noise_far_out_neither_ends_an_interval_nor_shows_a_better_fit():
 
     samples = np.random.default_rng(1).poisson(4, (40, 200))
     excess = samples.var(1) / samples.mean(1) - 1
-    for y in samples[(excess > 0) & (excess < 0.08)][
-        :3
-    ]:  # so little that the Poisson limit fits about as well
+    # So little that the Poisson limit fits about as well.
+    for y in samples[(excess > 0) & (excess < 0.08)]:
         fit = tj.fit(negative_binomial, [0, 1], y)
         (low, high), mean = ends(fit)[0], y.mean()
         found = stats.nbinom.logpmf(y, np.exp(low), 1 / (1 + mean / np.exp(low))) + gammaln(y + 1)
