@@ -140,7 +140,7 @@ def model_document(
         "learner_model_param": parameters,
     }
     learner |= {"objective": objective, "attributes": {}, "feature_names": [], "feature_types": []}
-    return {"learner": learner, "version": [3, 2, 0]}
+    return {"learner": learner, "version": [3, 5, 1]}
 
 
 def _as_text(**parameters: object) -> dict[str, str]:
@@ -165,9 +165,9 @@ def _category_names(features: Sequence[Feature]) -> Json:
             labels = list(map(int, labels))
             encodings.append({"type": _INT64_CATEGORIES, "values": labels})
         else:
-            labels = [np.frombuffer(label.encode(), np.int8).tolist() for label in labels]
+            labels = [label.encode() for label in labels]
             offsets = np.cumsum([0, *map(len, labels)]).tolist() if labels else []
-            encodings.append({"offsets": offsets, "values": [byte for label in labels for byte in label]})
+            encodings.append({"offsets": offsets, "utf8_bytes": list(b"".join(labels))})
         orders += sorted(range(len(labels)), key=labels.__getitem__)
     segments = np.cumsum([0, *(len(feature.categories) for feature in features)]).tolist()
     return {"enc": encodings, "feature_segments": segments, "sorted_idx": orders}
