@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from taylorjax.fitting.covariance import Basis
 from taylorjax.fitting.presenting import errors_of, present
@@ -22,6 +23,7 @@ from taylorjax.optimize.methods.protocol import GOING
 from taylorjax.optimize.verdict.certificate import first_part
 from taylorjax.optimize.verdict.inspection import inspect
 from taylorjax.optimize.verdict.noise import loss_noise
+from taylorjax.optimize.verdict.status import Ending
 from taylorjax.program.contents import uses, widest
 from taylorjax.program.freezing import Frozen
 from taylorjax.program.freshness import tracing_in
@@ -57,14 +59,16 @@ def solver_for(task: Task, rows: int) -> Solver:
     return _solver(*_kind(task), rows)
 
 
-def plainly(solver: Solver, task: Task, rows: int) -> Outcome:
-    """Each part is compiled only if this run comes to need it."""
+def plainly(solver: Solver, task: Task, rows: int) -> tuple[Outcome, Array | None]:
+    """The outcome, and the loss's Hessian there if it has been formed. Each part is compiled only when needed."""
     with tracing_in(None):
-        outcome = judging.finish(_in_bursts(solver, task, rows))
-        return jax.device_get(solver.check_root(task, outcome) if task.problem.root is not None else outcome)
+        state, hessian = _in_bursts(solver, task, rows)
+        outcome = judging.finish(state)
+        outcome = solver.check_root(task, outcome) if task.problem.root is not None else outcome
+        return jax.device_get(outcome), hessian
 
 
-def _in_bursts(solver: Solver, task: Task, rows: int) -> State:
+def _in_bursts(solver: Solver, task: Task, rows: int) -> tuple[State, Array | None]:
     """`judging.solve`, with the host deciding what comes next."""
     state = solver.begin(task) if task.opening is None else driver.begin(task, rows)
     # Hosts that share the data have to make the same calls, so they cannot go by their clocks.
@@ -97,7 +101,9 @@ def _in_bursts(solver: Solver, task: Task, rows: int) -> State:
             state = solver.act(
                 posed, state, look_closely(posed.problem, point, curvature, tol) if doubt else found
             )
-    return state
+            if now is None and int(state.code) == Ending.MINIMUM:
+                return state, curvature.hessian
+    return state, None
 
 
 @functools.lru_cache(maxsize=_KEPT_SOLVERS)

@@ -64,12 +64,15 @@ class _Curvature(NamedTuple):
     null: Array  # the singular directions, one a row, and rows of zeros
 
 
-def estimate_covariance(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, Details]:
+def estimate_covariance(
+    problem: Problem, outcome: Outcome, basis: Basis, hessian: Array | None
+) -> tuple[Array, Details]:
+    """`hessian` is that of the loss at the outcome, if it is known."""
     problem = lagrangian(problem, outcome.multipliers)
     if all(function.program.modes.second == "forward" for function in problem.functions):
-        return _estimate(problem, outcome, basis)
+        return _estimate(problem, outcome, basis, hessian)
     # Its derivative would take a third one of the loss, and must not stand in the way of theta's.
-    covariance, details = _estimate(*lax.stop_gradient((problem, outcome)), basis)
+    covariance, details = _estimate(*lax.stop_gradient((problem, outcome)), basis, hessian)
     return covariance + _no_derivative(outcome.theta.sum()), details
 
 
@@ -81,7 +84,7 @@ def _no_derivative(value: Array) -> Array:
 _no_derivative.defjvps(lambda tangent, *_: jnp.nan * tangent)
 
 
-def _estimate(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, Details]:
+def _estimate(problem: Problem, outcome: Outcome, basis: Basis, h: Array | None) -> tuple[Array, Details]:
     theta, ending, running = outcome.theta, outcome.ending, outcome.heading != 0
     free = movable = jnp.ones(theta.shape, bool)
     if problem.lower is not None and problem.upper is not None:
@@ -89,7 +92,9 @@ def _estimate(problem: Problem, outcome: Outcome, basis: Basis) -> tuple[Array, 
     if problem.least_squares and not has_large_jacobian(problem.function):
         scale, across, root, null = _from_jacobian(problem, theta, free)
     else:
-        scale, across, root, null = _from_matrix(problem, theta, free, running)
+        h = gram(problem.function, theta)[2] if problem.least_squares else h
+        h = problem.expand_twice(theta).hessian if h is None else h
+        scale, across, root, null = _from_matrix(problem, h, theta, free, running)
     inverse_root = solve_triangular(root, jnp.eye(theta.size, dtype=root.dtype))
     if problem.constraints:
         inverse_root -= jnp.dot(across, inverse_root, precision="highest")
@@ -152,8 +157,7 @@ def _from_jacobian(problem: Problem, theta: Array, free: Array) -> _Curvature:
     return _Curvature(scale, across, jnp.linalg.qr(jnp.vstack([scaled, null]), mode="r"), null)
 
 
-def _from_matrix(problem: Problem, theta: Array, free: Array, running: Array) -> _Curvature:
-    h = gram(problem.function, theta)[2] if problem.least_squares else problem.expand_twice(theta).hessian
+def _from_matrix(problem: Problem, h: Array, theta: Array, free: Array, running: Array) -> _Curvature:
     # On the way to infinity a curvature fades into noise, of either sign.
     h = restrict(h, free & ~(running & (diagonal(h) <= 0)))
     scale, across = _coordinates(problem, theta, free, diagonal(h))

@@ -21,8 +21,8 @@ class Errors(NamedTuple):
     details: Details
 
 
-def errors_of(task: Task, outcome: Outcome, basis: Basis) -> Errors:
-    matrix, details = estimate_covariance(task.problem, outcome, basis)
+def errors_of(task: Task, outcome: Outcome, basis: Basis, hessian: Array | None = None) -> Errors:
+    matrix, details = estimate_covariance(task.problem, outcome, basis, hessian)
     return Errors(matrix, standard_errors(matrix.diagonal()), details)
 
 

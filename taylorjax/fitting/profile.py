@@ -11,8 +11,8 @@ import numpy as np
 from taylorjax.optimize.judging import Outcome
 from taylorjax.optimize.verdict.status import Ending, Status, status_of
 
-# The search for an end stops within this share of the height wanted. A last secant step then adds two digits.
-_CLOSE = 1e-3
+# An end is found to this share of its height. A secant step's error is about the product of the last two misses.
+_CLOSE = 1e-4
 # A stride goes at most this many times as far from the estimate, so that each solve starts near its answer.
 _GROWTH = 4
 # The edge of the loss's domain, or a jump, is found to this share of a standard error.
@@ -87,7 +87,7 @@ class Profile:
         inside = last = self._centre
         slope, error, origin = self._slope(place), np.sqrt(self.covariance[place, place]), position(inside)
         first = stride = height * error if error > 0 else abs(origin) or 1.0
-        close = max(_CLOSE * height, self._rounding(place) / height)
+        missed = 0.0 if error > 0 else 1.0  # the first miss is all that there is of a parabola's own error
         outside, longest, gain, is_horizon = np.inf, np.inf, -np.inf, False
         for _ in range(_MOST_SOLVES):
             here = position(inside)
@@ -107,8 +107,10 @@ class Profile:
                 self._check_no_better(place, found)
                 run, climb = goal - position(last), found.height - last.height
                 guess, last = goal + (height - found.height) * run / climb if climb else np.inf, found
-                if abs(found.height - height) <= close:
+                miss = abs(found.height / height - 1)
+                if miss * max(miss, missed) <= _CLOSE or miss * height**2 <= self._rounding(place):
                     return min(guess if abs(guess - goal) <= abs(run) else goal, wall)
+                missed = min(miss, 1)
                 slope = (self.outcome.heading == 0) * (found.theta - inside.theta) / (sign * (goal - here))
                 if found.height > height:
                     outside, is_horizon = goal, False

@@ -38,7 +38,8 @@ def run(task: Task, layout: Layout, rows: int, basis: Basis, covariance: bool) -
             return solver.whole(task, known, layout, basis, covariance)
 
     task = jax.tree.map(_kept, task)
-    outcome = plainly(solver_for(task, rows), task, rows)
+    outcome, hessian = plainly(solver_for(task, rows), task, rows)
+    hessian = hessian if covariance else None  # or a result would keep it
     steps = int(outcome.steps)
     outcome = outcome._replace(trace=jax.tree.map(lambda column: column[: steps + 1], outcome.trace))
 
@@ -46,7 +47,7 @@ def run(task: Task, layout: Layout, rows: int, basis: Basis, covariance: bool) -
     def errors() -> Errors:
         solver = solver_for(task, rows)  # anew, since a result must not keep compiled code alive
         with usual_promotion(), jax.core.eval_context():  # the first to ask may be inside a user's jit
-            return jax.device_get(solver.errors(task, outcome._replace(trace=None), basis))
+            return jax.device_get(solver.errors(task, outcome._replace(trace=None), basis, hessian))
 
     def presented(covariance: bool = True) -> Result:
         result = jax.device_put(present(task, outcome, errors() if covariance else None, layout, basis))
@@ -97,7 +98,7 @@ def _profile(problem: Problem, layout: Layout, outcome: Outcome, errors: Errors)
     def solve(start: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Outcome:
         held = dataclasses.replace(problem, lower=lower, upper=upper)  # type: ignore[arg-type]
         with usual_promotion():
-            return plainly(solver, task._replace(problem=held, theta0=start), 0)  # type: ignore[arg-type]
+            return plainly(solver, task._replace(problem=held, theta0=start), 0)[0]  # type: ignore[arg-type]
 
     def noise(theta: np.ndarray, stride: np.ndarray) -> float:
         with usual_promotion():
