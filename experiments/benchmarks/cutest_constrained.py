@@ -2,8 +2,9 @@
 
     python experiments/benchmarks/cutest_constrained.py RESULTS_FOLDER [--solvers taylorjax ...] [--seed 1]
 
-IPOPT needs cyipopt, from conda-forge. Every solver has JAX's derivatives and its default tolerances, and no solver's
-status counts towards what is solved. Results are kept in the folder; delete a file to measure again.
+IPOPT needs cyipopt, which pip builds on conda-forge's ipopt. Every solver has JAX's derivatives and its default
+tolerances, and no solver's status counts towards what is solved. Results are kept in the folder; delete a file to
+measure again.
 """
 
 import argparse
@@ -27,6 +28,8 @@ SETS = {
 FEASIBLE, STATIONARY = 1e-6, 1e-5
 # A feasible point with a loss below this shows that the problem is unbounded.
 BOTTOMLESS = -1e12
+# Its loss is a Python loop over the data, which takes us over ten minutes to compile.
+LEFT_OUT = "HS105"
 
 
 class Case(cutest.Case):
@@ -162,7 +165,8 @@ def load_problems():
     return {
         name: problem
         for name, problem in cutest.load_problems(SETS, most_variables=30).items()
-        if sum(x.size for x in jax.tree.leaves(jax.eval_shape(problem.constraint, problem.y0))) <= 100
+        if name != LEFT_OUT
+        and sum(x.size for x in jax.tree.leaves(jax.eval_shape(problem.constraint, problem.y0))) <= 100
     }
 
 

@@ -1,7 +1,7 @@
 """The constant that minimises the loss: a forest's start, and the shift that sets its level.
 
-`minimize` needs a smooth loss and a compilation of its own. This search follows slopes on the host, so it also
-finds medians and quantiles, and it reuses the evaluation that boosting compiles anyway.
+This search follows slopes on the host, and reuses the evaluation that boosting compiles anyway. `minimize`, or the
+leaves' own search on a tree of one leaf, would each add a compilation to every first fit.
 """
 
 from typing import NamedTuple

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+import scipy.special
 import statsmodels.api as sm
 
 import taylorjax as tj
@@ -296,3 +297,9 @@ def test_constraints_and_kinks_lower_for_cuda_with_no_host_callback():
     assert "stablehlo.while" in module and all(
         call.startswith("cu") for call in re.findall(r"custom_call @(\w+)", module)
     )
+
+
+def test_a_steep_loss_that_drags_theta_over_the_constraints_hump_is_brought_back():
+    hump = tj.Constraint(lambda x: x * jnp.exp(-x / 2), upper=0.5)
+    result = tj.minimize(lambda x: -jnp.exp(4 * x), 0.1, upper=4, constraints=hump)
+    assert result.success and result.theta == pytest.approx(-2 * scipy.special.lambertw(-0.25).real)
