@@ -47,7 +47,7 @@ LAYERS = """
     optimize.control optimize.linalg.dense optimize.rows optimize.problem optimize.linalg optimize.verdict
     optimize.methods optimize
     fitting search expansion
-    boosting.tree boosting.kernels boosting.data boosting.options boosting.model boosting.train boosting.judge
+    boosting.tree boosting.kernels boosting.data boosting.options boosting.shape boosting.model boosting.train boosting.judge
     boosting estimators plot
 """.split()  # noqa: SIM905
 SOURCES = {

@@ -1,6 +1,7 @@
 """`boost`: read and check the arguments, and hand them to the fit."""
 
-from collections.abc import Callable, Collection, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,16 +13,23 @@ from taylorjax.boosting.data.dataset import Given, agree, read_given
 from taylorjax.boosting.data.folds import is_index_list, read_index_list
 from taylorjax.boosting.fitting import Wishes, fit
 from taylorjax.boosting.judge.splits import Masks
+from taylorjax.boosting.judge.watch import Watch
 from taylorjax.boosting.model.forest import Forest
-from taylorjax.boosting.options import MAX_OUTPUTS, Options, check_sizes, monotone_signs, shared_outputs
-from taylorjax.boosting.train.criterion import agree_outputs, read_criterion
+from taylorjax.boosting.options import MAX_OUTPUTS, Options, check_sizes, shared_outputs
+from taylorjax.boosting.shape import read_shape
+from taylorjax.boosting.train.criterion import agree_outputs, check_class_codes, read_criterion
+from taylorjax.boosting.train.grouping import NEEDS_GROUPS, check_padding
 from taylorjax.boosting.train.surface import Setup
 from taylorjax.inputs.cluster import Cluster, choose_cluster
 from taylorjax.inputs.groups import read_groups
 from taylorjax.inputs.options import check_count, check_number
 from taylorjax.inputs.tables.row_order import check_same_order
+from taylorjax.inputs.tables.table import is_sparse, on_host
 from taylorjax.losses.loss import Loss, as_loss
 from taylorjax.program.tracing import is_tracer
+
+# A forest that is continued is checked for monotonicity along so many rows.
+_LINES = 64
 
 
 def boost(
@@ -46,6 +54,9 @@ def boost(
     groups: Any = None,
     max_rounds: int | None = None,
     shared: int | Collection[int] | None = None,
+    interactions: Iterable[Iterable[str | int]] | None = None,
+    metric: Callable | None = None,
+    callback: Callable[[dict[str, np.ndarray]], object] | None = None,
 ) -> Forest:
     """Fit a sum of trees F(x) that minimises the sum of `loss(y_i, F(x_i))`, by Newton boosting.
 
@@ -54,8 +65,10 @@ def boost(
 
     Args:
         loss: `loss(y, F)` for one observation, written in JAX, or one of `tj.losses`.
-        X: an array, a data frame (pandas, polars, Arrow) or a dict of columns. NaN means missing.
-        y: an array, or a dict or frame whose columns the loss reads as `y["name"]`.
+        X: an array, a data frame (pandas, polars, Arrow), a dict of columns, or a scipy sparse matrix, whose
+            absent cells are 0. NaN means missing.
+        y: an array, or a dict or frame whose columns the loss reads as `y["name"]`. Built-in losses add a
+            column "offset" to F.
         weights: a weight of 3 counts three times in the loss. Weights whose mean is below 1 are scaled up to that.
         outputs: the number of scores for each row. Built-in losses know their own.
         rounds: the number of trees for each output, or None to choose it from held-out loss.
@@ -66,8 +79,8 @@ def boost(
         subsample: the share of rows that each round uses.
         colsample: the share of columns that each node chooses from.
         monotone: 1 (rising), -1 (falling) or 0 for each column, as a list or a dict by column.
-        validation: `(X, y)`, `(X, y, weights)`, or a share of the rows to leave out of training. Or a
-            scikit-learn splitter or a list of `(train, held_out)` indices, after which all the rows are fitted.
+        validation: `(X, y)`, `(X, y, weights)`, `(X, y, weights, groups)`, or a share of the rows to leave out.
+            Or a scikit-learn splitter or a list of `(train, held_out)` indices, after which all are fitted.
         order: 2 for Newton boosting, 1 for gradient boosting.
         start: a forest to continue, or a first guess at the best constant score.
         seed: of the sampling and the folds.
@@ -75,6 +88,11 @@ def boost(
         groups: a label for each row. Rows with one label stay together in folds and samples.
         max_rounds: the most rounds that may be chosen.
         shared: the outputs that are one number for all the rows, such as a dispersion.
+        interactions: lists of columns. The columns on a path through a tree all come from one list, and a column
+            that is in none interacts with no other.
+        metric: `metric(y, F)` on all the held-out rows, or a `Loss`; lower is better. It goes into the history,
+            and chooses the rounds in place of the loss.
+        callback: `callback(history)` is called every few rounds, and stops the fit by returning True.
 
     Options left at None depend on `rounds`. With a number, the rate is 0.1, a leaf may hold one row and nothing
     is sampled. Otherwise the rate is smaller, and rows and columns are sampled.
@@ -82,6 +100,8 @@ def boost(
     options = Options(
         rounds, max_rounds, learning_rate, max_depth, l2, min_leaf, subsample, colsample, order, seed
     )
+    if devices is None and is_sparse(X) and jax.process_count() == 1:
+        devices = jax.devices("cpu")[:1]  # an accelerator would hold every cell
     cluster, earlier = choose_cluster(devices), start if isinstance(start, Forest) else None
     with cluster.failing_together():
         if any(map(is_tracer, (X, y, weights, *vars(options).values()))):
@@ -89,64 +109,88 @@ def boost(
         loss, options = as_loss(loss), options.checked()
         outputs = check_count("outputs", outputs, 1, MAX_OUTPUTS)
         _check_link(earlier, loss)
-        given, share, masks = _read_data(loss, (X, y, weights), validation, groups)
-        labels = None if groups is None else read_groups(groups, len(given[0].weight))
-        if loss.couples_rows:
-            _refuse_for_coupled(options, [each.weight for each in given], shared, cluster)
-        needed = [loss.outputs(each.y) if callable(loss.outputs) else loss.outputs for each in given]
-    if len(set(cluster.exchange((options, len(given), share, len(masks), labels is None)))) > 1:
+        for name, function in ("metric", metric), ("callback", callback):
+            if not (function is None or callable(function)):
+                raise TypeError(f"{name} must be a function, not {function!r}")
+        given, labels, share, masks = _read_data((X, y, weights, groups), validation)
+        for each in (loss, metric):
+            if isinstance(each, Loss):
+                _check_needs(each, given, len(labels), cluster)
+        _refuse_for_coupled(loss, options, shared)
+        needed = [loss.outputs(loss.observed(each.y)) if callable(loss.outputs) else loss.outputs for each in given]
+    if len(set(cluster.exchange((options, len(given), share, len(masks), len(labels), not metric, not callback)))) > 1:
         raise ValueError("every process must call boost with the same options")
+    if outputs == 1 and not earlier:
+        check_class_codes(loss, given[0].y, cluster)
     counts = [count for theirs in cluster.exchange(needed) for count in theirs if count]
     outputs = agree_outputs(loss, outputs, counts, earlier.outputs if earlier else None)
     data = agree(given, earlier.schema if earlier else None, cluster)
     del given  # a frame's converted columns take as much memory as the matrix
-    check_sizes(options, data.rows, len(data.schema.features), outputs)
-    criterion, data = read_criterion(loss, data, outputs)
+    check_sizes(options, data, outputs)
+    criterion, data = read_criterion(loss, kinship.with_groups(data, labels), outputs)
+    if loss.by_group:
+        kinship.check_whole_groups(data)
     with cluster.failing_together():
+        if loss.by_group:
+            check_padding(criterion, jax.tree.map(data.parts[0].take, data.parts[0].y), data.parts[0].units)
         wishes = Wishes(
             earlier,
             None if earlier else _read_guess(start, outputs),
             shared_outputs(shared, outputs),
             share,
             masks,
+            Watch(metric, callback),
         )
-        signs = monotone_signs(monotone, data.schema, outputs)
-        if earlier and signs.any():
-            _check_monotone(earlier, signs, np.asarray(data.parts[0].values[:64]))
-    if labels:
-        data = kinship.with_groups(data, *labels)
+        shape = read_shape(monotone, interactions, data.schema, outputs)
+        if earlier and shape.is_monotone:
+            _check_monotone(earlier, shape.signs, on_host(data.parts[0].values[:_LINES], dense=True))
     # Histograms need int64 in either float mode. The user's own arrays and loss stay outside this scope.
     with jax.enable_x64(True):
-        return fit(Setup(criterion, data, options, signs, np.eye(outputs), 0), wishes)
+        return fit(Setup(criterion, data, options, shape, np.eye(outputs), 0), wishes)
 
 
-def _read_data(
-    loss: Loss, data: tuple, validation: Any, groups: Any
-) -> tuple[list[Given], float | None, Masks]:
-    """The training rows and any given for validation; the share of rows to hold out; and any splits."""
-    given, share, masks = [read_given(*data)], None, []
-    (X, y, weights), rows = data, len(given[0].weight)
-    check_same_order({"X": X, "y": y, "weights": weights, "groups": groups})
+def _read_data(data: tuple, validation: Any) -> tuple[list[Given], list, float | None, Masks]:
+    """The training rows and any given for validation; their groups; the share of rows to hold out; and any splits."""
+    given, labels, share, masks = [], [], None, []
+
+    def read(prefix: str, X: object, y: object, weights: object = None, groups: object = None) -> None:
+        given.append(read_given(X, y, weights, prefix))
+        check_same_order({f"{prefix}X": X, f"{prefix}y": y, f"{prefix}weights": weights, f"{prefix}groups": groups})
+        if groups is not None:
+            if len(labels) < len(given) - 1:
+                raise ValueError("the validation rows have groups, but the training rows have none")
+            labels.append(read_groups(groups, len(given[-1].weight), f"{prefix}groups"))
+
+    read("", *data)
+    X, groups, rows = data[0], data[3], len(given[0].weight)
     if hasattr(validation, "get_n_splits"):
         # A splitter takes only the number of rows from X, and that from y unless it stratifies.
         target = None if isinstance(given[0].y, dict) else given[0].y
         validation = iter(validation.split(X if hasattr(X, "shape") else np.zeros(rows), target, groups))
     if is_index_list(validation):
         masks = read_index_list(validation, rows)
-    elif isinstance(validation, tuple | list) and len(validation) in (2, 3):
-        X, y, weights = [*validation, None][:3]
-        given.append(read_given(X, y, weights, "validation "))
+    elif isinstance(validation, tuple | list) and len(validation) in (2, 3, 4):
+        read("validation ", *validation)
     elif isinstance(validation, float):
         share = check_number("validation", validation, above=0, below=1)
     elif validation is not None:
         raise ValueError(
-            "validation must be (X, y), (X, y, weights), a share of the rows below 1.0, a scikit-learn splitter, "
-            "or a list of (train, held_out) indices"
+            "validation must be (X, y), (X, y, weights), (X, y, weights, groups), a share of the rows below 1.0, "
+            "a scikit-learn splitter, or a list of (train, held_out) indices"
         )
-    for each in given:
-        if loss.check:
-            loss.check(each.y)
-    return given, share, masks
+    return given, labels, share, masks
+
+
+def _check_needs(loss: Loss, given: list[Given], labelled: int, cluster: Cluster) -> None:
+    """Of the fit's loss, or of a metric. So many of the tables have groups."""
+    for each in given if loss.check else ():
+        loss.check(loss.observed(each.y))  # type: ignore[misc]
+    if loss.by_group and labelled < len(given):
+        raise ValueError(NEEDS_GROUPS + ". Pass validation=(X, y, None, groups)" * (labelled > 0))
+    if loss.couples_all and any((each.weight != 1).any() for each in given):
+        raise _no_terms("weights")
+    if loss.couples_all and len(cluster.devices) > 1:
+        raise _no_terms("several devices")
 
 
 def _read_guess(start: object, outputs: int) -> np.ndarray | None:
@@ -175,26 +219,26 @@ def _check_monotone(start: Forest, signs: np.ndarray, rows: np.ndarray) -> None:
     """New trees cannot undo an earlier forest's breach, so look for one along some rows."""
     if not np.array_equal(start.mixing, np.eye(start.outputs)):
         raise ValueError("monotone cannot continue a forest whose outputs were decorrelated; start afresh")
-    for feature in np.flatnonzero(signs.any(0)):
-        edges = np.asarray(start.binning.edges)[np.asarray(start.binning.feature) == feature]
+    used, places = np.unique(np.asarray(start.binning.feature), return_inverse=True)
+    narrow = dataclasses.replace(start, binning=start.binning._replace(feature=places))
+    for place in np.flatnonzero(signs.any(0)[used]):
+        edges, feature = np.asarray(start.binning.edges)[places == place], used[place]
         grid = np.unique(np.append(edges[~np.isnan(edges)], -np.inf))
         if count := len(start.schema.features[feature].categories):
             grid = np.arange(count)
-        lines = rows.astype(float).repeat(len(grid), axis=0)
-        lines[:, feature] = np.tile(grid, len(rows))
-        sums = start.sums(lines).reshape(start.outputs, len(rows), len(grid))
+        lines = rows[:, used].astype(float).repeat(len(grid), axis=0)
+        lines[:, place] = np.tile(grid, len(rows))
+        sums = narrow.sums(lines).reshape(start.outputs, len(rows), len(grid))
         if (signs[:, feature, None, None] * np.diff(sums) < -1e-12 * np.abs(sums).max(initial=0)).any():
             raise ValueError(f"the start forest is not monotone in {start.feature_names[feature]!r}")
 
 
-def _refuse_for_coupled(
-    options: Options, weights: list[np.ndarray], shared: object, cluster: Cluster
-) -> None:
-    for name, used in [
-        ("weights", any((weight != 1).any() for weight in weights)),
-        ("subsample", options.subsample not in (None, 1)),
-        ("shared", shared is not None),
-        ("several devices", len(cluster.devices) > 1),
-    ]:
-        if used:
-            raise ValueError(f"{name} cannot work with a loss that couples rows: it has no term for each")
+def _refuse_for_coupled(loss: Loss, options: Options, shared: object) -> None:
+    if loss.couples_all and options.subsample not in (None, 1):
+        raise _no_terms("subsample")
+    if loss.couples_rows and shared is not None:
+        raise _no_terms("shared")
+
+
+def _no_terms(option: str) -> ValueError:
+    return ValueError(f"{option} cannot work with a loss that couples rows: it has no term for each")

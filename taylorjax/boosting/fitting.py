@@ -10,9 +10,10 @@ from taylorjax.boosting.data import kinship
 from taylorjax.boosting.data.bins import stack
 from taylorjax.boosting.data.folds import random_split
 from taylorjax.boosting.judge.coupling import Coupling, read_coupling
-from taylorjax.boosting.judge.refitting import History, fit_judged, fit_learnt, scorer
-from taylorjax.boosting.judge.selection import follow, mean_curve
+from taylorjax.boosting.judge.refitting import fit_judged, fit_learnt, scorer
+from taylorjax.boosting.judge.selection import Course, follow
 from taylorjax.boosting.judge.splits import Masks, choose_splits
+from taylorjax.boosting.judge.watch import History, Watch
 from taylorjax.boosting.model.assembly import assemble, no_trees
 from taylorjax.boosting.model.forest import Forest
 from taylorjax.boosting.train.preparation import begin, evaluated
@@ -29,6 +30,7 @@ class Wishes(NamedTuple):
     shared: np.ndarray
     share: float | None  # of the rows to hold out
     masks: Masks
+    watch: Watch
 
 
 def fit(setup: Setup, wishes: Wishes) -> Forest:
@@ -36,7 +38,7 @@ def fit(setup: Setup, wishes: Wishes) -> Forest:
     # A share of the rows has to be set aside before the start is found. Fixed rounds seldom need a survey at all.
     if surveyed := choosing or wishes.share is not None:
         setup, learnt = _survey(setup, wishes)
-    data, can_sample = setup.data, not (setup.data.tallied or setup.criterion.loss.couples_rows)
+    data, can_sample = setup.data, not (setup.data.tallied or setup.criterion.loss.couples_all)
     setup = setup._replace(
         options=setup.options.with_defaults(data.counted, len(data.schema.features), can_sample)
     )
@@ -51,11 +53,12 @@ def fit(setup: Setup, wishes: Wishes) -> Forest:
     if divides and (splits := choose_splits(setup, wishes.masks, gradients, arrangement.linked)).judges:
         del surface, gradients
         way = fit_learnt if learnt and arrangement.judged else fit_judged
-        forest, history = way(setup, earlier, splits, arrangement)
+        forest, history = way(setup, earlier, splits, arrangement, wishes.watch)
     else:  # also for a single row, from which nothing can be held out
         run = begin(setup, surface, constant)
         del surface
-        forest, history = _fit_plainly(run, earlier, 0 if arrangement.shares else setup.options.rounds or 0)
+        rounds = 0 if arrangement.shares else setup.options.rounds or 0
+        forest, history = _fit_plainly(setup, run, earlier, rounds, wishes.watch)
     before = {name: earlier.history.get(name, np.full(earlier.rounds, np.nan)) for name in history}
     history = {name: np.append(before[name][: earlier.rounds], curve) for name, curve in history.items()}
     return dataclasses.replace(forest, history=history, witnesses=kinship.witnesses(setup.data))
@@ -69,7 +72,7 @@ def _survey(setup: Setup, wishes: Wishes) -> tuple[Setup, bool]:
         if wishes.earlier and wishes.earlier.rounds and len(data.parts) == 1
         else None
     )
-    learnt = known is not None and kinship.holds_learnt_rows(np.asarray(known), features, data.cluster)
+    learnt = known is not None and kinship.holds_learnt_rows(np.asarray(known), data, features)
     data = kinship.with_kinship(data, features, targets)
     if setup.options.rounds is None and not data.tallied:
         data = data._replace(weights_count=False)
@@ -95,10 +98,10 @@ def _start(setup: Setup, wishes: Wishes) -> tuple[Setup, Forest, Coupling, Surfa
             coupling,
             place(setup, data.parts, list(map(scorer(setup, earlier), data.parts))),
         )
-    if not setup.signs.any():
+    if not setup.shape.is_monotone:
         setup = setup._replace(mixing=coupling.mixing)
     start = np.linalg.solve(setup.mixing.T, start)
-    blank = Forest(start, setup.mixing, stack([])[0], no_trees(), {}, data.schema, link)
+    blank = Forest(start, setup.mixing, stack([]), no_trees(), {}, data.schema, link)
     return setup, blank, coupling, surface if setup.mixed is None else place(setup, data.parts, [])
 
 
@@ -108,15 +111,15 @@ def _checked_gradients(surface: Surface, constant: np.ndarray, wanted: bool) -> 
         (of_rows,) = surface.cluster.gather(surface.of_part(scores.loss))
         if np.ptp(of_rows) > 0:
             raise ValueError("the loss has no gradient on any row, as when it counts errors; smooth it")
+        widths = [column.shape[-1] for column in jax.tree.leaves(surface.parts[0].y) if column.ndim > 1]
+        if len(constant) == 1 and widths:
+            raise ValueError(f"the loss ignores F, which is one number. For a vector, pass outputs={widths[0]}")
     return [surface.of_part(scores.g, index) for index in range(len(surface.parts))] if wanted else None
 
 
-def _fit_plainly(run: Trainer, earlier: Forest, rounds: int) -> tuple[Forest, History]:
-    nothing = np.zeros(earlier.outputs)  # the run's constant is the forest's start
-    forest = assemble(
-        earlier, [follow(run, rounds).draft(rounds)._replace(constant=nothing)], rounds, nothing
-    )
-    history = {"train": mean_curve([run], held_out=False)}
-    return forest, history | (
-        {"validation": mean_curve([run], held_out=True)} if run.curves.weights[1] else {}
-    )
+def _fit_plainly(setup: Setup, run: Trainer, earlier: Forest, rounds: int, watch: Watch) -> tuple[Forest, History]:
+    watched = setup.data.parts[-1:] if watch.metric else []
+    course = Course(setup, [run], watch, watch.gauges(setup, watched, [scorer(setup, earlier)(part) for part in watched]))
+    rounds, nothing = follow(run, rounds, course).rounds, np.zeros(earlier.outputs)
+    draft = run.draft(rounds)._replace(constant=nothing)  # the run's constant is the forest's start
+    return assemble(earlier, [draft], rounds, nothing), course.history()

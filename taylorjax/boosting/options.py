@@ -1,20 +1,20 @@
 """The options of `boost`, checked, with the defaults that depend on the data."""
 
 import dataclasses
-import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from taylorjax.boosting.data.schema import Schema
-from taylorjax.inputs.arrays import is_series
+from taylorjax.boosting import kernels
+from taylorjax.boosting.data.dataset import Dataset
+from taylorjax.boosting.tree.layout import histogram_bytes
 from taylorjax.inputs.options import check_count, check_number
 
 MAX_DEPTH = 14
 MAX_OUTPUTS = 1000
 MAX_ROWS = 2**31 - 2**27
-MAX_HISTOGRAM_BYTES = 8 << 30
+MAX_TABLE_BYTES = 8 << 30  # of histograms, and of a sparse X written out
 MAX_FOREST_BYTES = 8 << 30
 
 
@@ -75,35 +75,6 @@ class Options:
         return dataclasses.replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
 
-def monotone_signs(monotone: Any, schema: Schema, outputs: int) -> np.ndarray:
-    """The constraints as an (outputs, features) array of -1, 0 and 1."""
-    names = schema.names
-    signs = np.zeros((outputs, len(names)), np.int64)
-    if monotone is None:
-        return signs
-    if is_series(monotone):
-        monotone = dict(monotone.items())
-    if not isinstance(monotone, Mapping):
-        if not hasattr(monotone, "__len__") or isinstance(monotone, str) or len(monotone) != len(names):
-            raise ValueError(f"monotone must be a dict by column or {len(names)} signs, not {monotone!r}")
-        monotone = dict(zip(names, monotone, strict=True))
-    for key, sign in monotone.items():
-        if str(key) in names:
-            index = names.index(str(key))
-        elif isinstance(key, numbers.Integral) and 0 <= int(key) < len(names):
-            index = int(key)
-        else:
-            raise ValueError(f"monotone names the column {key!r}, which X does not have")
-        if np.shape(sign) not in ((), (outputs,)) or not np.isin(sign, (-1, 0, 1)).all():
-            raise ValueError(f"monotone[{key!r}] must be -1, 0 or 1, for all or each output, not {sign!r}")
-        if np.any(sign) and schema.features[index].kind == "category" and not schema.features[index].ordered:
-            raise ValueError(
-                f"monotone cannot constrain {key!r}: its categories have no order; make them an ordered categorical"
-            )
-        signs[:, index] = sign
-    return signs
-
-
 def shared_outputs(shared: Any, outputs: int) -> np.ndarray:
     """Which outputs are one number for all the rows."""
     chosen = np.ravel([] if shared is None else list(shared) if isinstance(shared, set) else shared)
@@ -112,15 +83,22 @@ def shared_outputs(shared: Any, outputs: int) -> np.ndarray:
     return np.isin(np.arange(outputs), chosen % outputs)
 
 
-def check_sizes(options: Options, rows: int, features: int, outputs: int) -> None:
+def check_sizes(options: Options, data: Dataset, outputs: int) -> None:
+    rows, features = data.rows, len(data.schema.features)
     if rows > MAX_ROWS:
         raise ValueError(f"X has {rows:,} rows; the limit is {MAX_ROWS:,}")
-    histograms = features * 2048 << options.max_depth
-    if histograms > MAX_HISTOGRAM_BYTES:
-        raise ValueError(
-            f"max_depth={options.max_depth} with {features:,} features needs {histograms / 2**30:.0f} GiB of "
-            f"histograms; the limit is {MAX_HISTOGRAM_BYTES >> 30} GiB. Lower max_depth"
-        )
+    if not kernels.can_scan(data.cluster.devices):
+        limit = f"the limit is {MAX_TABLE_BYTES >> 30} GiB"
+        if (histograms := histogram_bytes(features, options.max_depth)) > MAX_TABLE_BYTES:
+            raise ValueError(
+                f"max_depth={options.max_depth} with {features:,} features needs {histograms / 2**30:.0f} GiB of "
+                f"histograms on these devices; {limit}. Lower max_depth, or fit on one CPU device"
+            )
+        if data.schema.absent and (cells := rows * features / len(data.cluster.devices)) > MAX_TABLE_BYTES:
+            raise ValueError(
+                f"on these devices a sparse X takes a byte for every cell, {cells / 2**30:.0f} GiB on each; "
+                f"{limit}. Fit on one CPU device"
+            )
     if (rounds := options.rounds or options.max_rounds or 0) > most_rounds(options.max_depth, outputs):
         raise ValueError(
             f"{rounds} rounds of max_depth={options.max_depth} with {outputs} outputs would pass the "

@@ -1,6 +1,7 @@
 """Common losses. Each is an ordinary function `loss(y, F)` of one observation that also knows its link."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import Array
 
 from taylorjax.inputs.options import check_number
 from taylorjax.losses import observations
-from taylorjax.losses.loss import Loss, With, coupled, sorted_link
+from taylorjax.losses.loss import Loss, With, coupled, grouped, sorted_link
 from taylorjax.losses.observations import log_mean, target, width
 
 __all__ = [
@@ -23,12 +24,14 @@ __all__ = [
     "cox_breslow",
     "focal",
     "gamma",
+    "grouped",
     "huber",
     "log_loss",
     "negative_binomial",
     "normal",
     "poisson",
     "quantile",
+    "ranking",
     "softmax",
     "squared_error",
     "tweedie",
@@ -119,44 +122,64 @@ def _cox(sets: dict[str, Array], F: Array, efron: bool) -> Array:
     return jnp.sum(sets["event"] * (jnp.log(at_risk) - F))
 
 
-squared_error = Loss(_squared_error, "identity", width)
-absolute_error = Loss(_absolute_error, "identity", width)
-log_loss = Loss(_log_loss, "logit", width, observations.check_probabilities)
-softmax = Loss(_softmax, "softmax", observations.count_classes, observations.check_classes)
-poisson = Loss(_poisson, "log", 1, observations.check_amounts)
-gamma = Loss(_gamma, "log", 1, observations.check_positive)
-normal = Loss(_normal, "location_scale", 2)
-negative_binomial = Loss(_negative_binomial, "log", 2, observations.check_amounts)
-cox = Loss(With(_cox, True), "log", 1, observations.check_survival, couples_rows=True, prepare=_risk_sets)
+def _ranking(y: Array, F: Array, present: Array) -> Array:
+    """The cross-entropy of a group's softmax against its shares of the gain 2^y − 1."""
+    gain, fixed = jnp.where(present, jnp.exp2(y) - 1, 0), jax.lax.stop_gradient
+    shares = gain / jnp.where(gain.sum() > 0, gain.sum(), 1)
+    F = F - fixed(F.max())
+    odds = jnp.where(present, jnp.exp(F), 0)
+    # The log of the total, expanded in each row's own score alone: the same g and h, in one pass.
+    rise = (odds - fixed(odds)) / fixed(odds.sum())
+    return shares.sum() * (jnp.log(fixed(odds.sum())) + jnp.sum(rise - rise**2 / 2)) - jnp.sum(shares * F)
+
+
+_built_in = functools.partial(Loss, takes_offset=True)
+
+squared_error = _built_in(_squared_error, "identity", width)
+absolute_error = _built_in(_absolute_error, "identity", width)
+log_loss = _built_in(_log_loss, "logit", width, observations.check_probabilities)
+softmax = _built_in(_softmax, "softmax", observations.count_classes, observations.check_classes)
+poisson = _built_in(_poisson, "log", 1, observations.check_amounts)
+gamma = _built_in(_gamma, "log", 1, observations.check_positive)
+normal = _built_in(_normal, "location_scale", 2)
+negative_binomial = _built_in(_negative_binomial, "log", 2, observations.check_amounts)
+cox = _built_in(With(_cox, True), "log", 1, observations.check_survival, couples_rows=True, prepare=_risk_sets)
 cox_breslow = dataclasses.replace(cox, function=With(_cox, False))
+ranking = dataclasses.replace(
+    grouped(_ranking, "identity", diagonal=True), outputs=1, check=observations.check_grades, takes_offset=True
+)
 
 
 def huber(delta: float = 1.0) -> Loss:
     """Squared error up to a residual of `delta`, and linear beyond."""
-    return Loss(With(_huber, check_number("delta", delta, above=0)), "identity", width)
+    return _built_in(With(_huber, check_number("delta", delta, above=0)), "identity", width)
 
 
 def quantile(level: float | Sequence[float] = 0.5) -> Loss:
     """The pinball loss for one quantile, or for a sequence of them with an output for each."""
     levels = [check_number("level", each, above=0, below=1) for each in np.ravel(level)]
     if len(levels) == 1:
-        return Loss(With(_quantile, levels[0]), "identity", 1)
-    return Loss(With(_quantile, tuple(levels)), sorted_link(levels), len(levels))
+        return _built_in(With(_quantile, levels[0]), "identity", 1)
+    return _built_in(With(_quantile, tuple(levels)), sorted_link(levels), len(levels))
 
 
 def focal(gamma: float = 2.0) -> Loss:
     """Log loss with easy rows down-weighted by (1 − p)^gamma. Its probabilities are not calibrated."""
     gamma = check_number("gamma", gamma, at_least=0)
-    return Loss(With(_focal, gamma), "logit", 1, observations.check_probabilities)
+    return _built_in(With(_focal, gamma), "logit", 1, observations.check_probabilities)
 
 
 def tweedie(power: float = 1.5) -> Loss:
     """Compound Poisson-gamma amounts, with variance proportional to mean^power."""
     power = check_number("power", power, above=1, below=2)
-    return Loss(With(_tweedie, power), "log", 1, observations.check_amounts)
+    return _built_in(With(_tweedie, power), "log", 1, observations.check_amounts)
 
 
 def censored(scale: float = 1.0) -> Loss:
     """Accelerated failure time: log time is normal with mean F and deviation `scale`, censored on the right."""
     scale = check_number("scale", scale, above=0)
-    return Loss(With(_censored, scale), "log", 1, observations.check_positive_times)
+    return _built_in(With(_censored, scale), "log", 1, observations.check_positive_times)
+
+
+def is_quantile(loss: Loss) -> bool:
+    return isinstance(loss.function, With) and loss.function.function is _quantile

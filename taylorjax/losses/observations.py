@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+MAX_GRADE = 31  # each grade doubles the gain, so greater numbers are counts or amounts
+
 
 def _require(holds: np.ndarray, values: np.ndarray, wanted: str) -> None:
     if not np.all(holds):
@@ -62,6 +64,22 @@ def check_classes(y: Any) -> None:
 def count_classes(y: Any) -> int:
     y = _single(y)
     return y.shape[1] if y.ndim > 1 else max(int(y.max(initial=0)) + 1, 2)
+
+
+def check_numbering(codes: np.ndarray) -> None:
+    """These distinct classes are labels, and not places among the outputs, if most places would stay empty."""
+    if len(codes) and codes.max() + 1 > 2 * max(len(codes), 1):
+        listed = ", ".join(f"{code:g}" for code in codes[:5]) + ", ..." * (len(codes) > 5)
+        raise ValueError(
+            f"y has {len(codes)} classes with the codes {listed}, but a class is its place among the outputs. Number "
+            "them from 0, as np.unique(y, return_inverse=True)[1] does, or use BoostingClassifier. If the other "
+            f"classes are only absent, pass outputs={codes.max() + 1:g}"
+        )
+
+
+def check_grades(y: Any) -> None:
+    y = _single(y)
+    _require((y >= 0) & (y <= MAX_GRADE), y, f"grades of relevance from 0 to {MAX_GRADE}")
 
 
 def check_survival(y: Any) -> None:

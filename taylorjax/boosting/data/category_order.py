@@ -15,8 +15,8 @@ from taylorjax.boosting.data.bins import (
     category_codes,
     evidence,
     in_edge_sample,
-    quantile_edges,
 )
+from taylorjax.boosting.data.edges import quantile_edges
 from taylorjax.boosting.data.dataset import Dataset
 from taylorjax.boosting.data.folds import fold_of
 from taylorjax.boosting.tree.layout import MISSING

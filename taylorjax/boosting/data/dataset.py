@@ -1,5 +1,6 @@
 """The data of a fit: read, checked, and agreed among the processes."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -7,8 +8,7 @@ import numpy as np
 
 from taylorjax.boosting.data.schema import Schema, matrix_of, merge, schema_of, widen
 from taylorjax.inputs.cluster import Cluster
-from taylorjax.inputs.tables.row_order import check_same_order
-from taylorjax.inputs.tables.table import Table, read_table
+from taylorjax.inputs.tables.table import Table, is_sparse, on_host, read_table
 from taylorjax.inputs.tables.targets import read_target, read_weights
 
 
@@ -40,7 +40,7 @@ class Part(NamedTuple):
         return self._replace(rows=self.rows[chosen])
 
     def take(self, array: Any) -> Any:
-        return array if len(self.rows) == len(array) else array[self.rows]
+        return array if len(self.rows) == array.shape[0] else array[self.rows]
 
 
 class Dataset(NamedTuple):
@@ -65,7 +65,6 @@ class Given(NamedTuple):
 def read_given(X: Any, y: Any, weights: Any = None, prefix: str = "") -> Given:
     table = read_table(X)
     target = read_target(y, table.rows, f"{prefix}y")
-    check_same_order({f"{prefix}X": X, f"{prefix}y": y, f"{prefix}weights": weights})
     return Given(table, target, read_weights(weights, table.rows, f"{prefix}weights"))
 
 
@@ -74,8 +73,12 @@ def agree(given: list[Given], earlier: Schema | None, cluster: Cluster) -> Datas
     with cluster.failing_together():
         schema = widen(earlier, given[0].table) if earlier else schema_of(given[0].table)
     mine = [(len(w), np.count_nonzero(w), w.sum()) for *_, w in given]
-    schemas, sizes = zip(*cluster.exchange((schema, mine)), strict=True)
+    matrix = given[0].table.matrix
+    gaps = bool(np.isnan(matrix.data).any()) if is_sparse(matrix) else None
+    schemas, sizes, forms = zip(*cluster.exchange((schema, mine, gaps)), strict=True)
     schema, totals = merge(schemas, keep_codes=earlier is not None), np.sum(sizes, axis=0)
+    if None not in forms and schema.numeric:
+        schema = dataclasses.replace(schema, absent="zero or missing" if any(forms) else "zero")
     first_id, parts = sum(size[0][0] for size in sizes[: cluster.rank]), []
     with cluster.failing_together():
         for name, (table, y, w), total in zip(("X", "the validation data"), given, totals, strict=False):
@@ -94,9 +97,13 @@ def _weight_factor(name: str, rows: float, counted: float, total: float) -> floa
 
 
 def _matrix(table: Table, schema: Schema, cluster: Cluster) -> Any:
-    """The values, made contiguous once, or left on the accelerator that will train on them."""
+    """The values: sparse if the training rows are, or left on the accelerator that trains on them, or contiguous."""
     values = matrix_of(table, schema)
+    if schema.absent:
+        from scipy import sparse
+
+        return sparse.csr_array(on_host(values))
     if isinstance(values, jax.Array) and schema.numeric and cluster.devices[0] in values.devices():
         return values
-    values = np.asarray(values)
+    values = on_host(values, dense=True)
     return values if values.flags.f_contiguous else np.ascontiguousarray(values)

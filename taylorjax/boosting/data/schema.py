@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,16 +23,23 @@ from taylorjax.inputs.tables.table import Table, on_device
 from taylorjax.inputs.tables.text import as_meant, parsed
 
 _HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "categories"}
+# What a reader that takes absent cells for missing ones, as XGBoost does, would have to make of them.
+Absent = Literal["zero", "zero or missing"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
     features: tuple[Feature, ...]
     named: bool  # otherwise the names are x0, x1, ..., and columns match by position
+    absent: Absent | None = None  # None unless X was sparse
 
     @property
     def names(self) -> list[str]:
         return [feature.name for feature in self.features]
+
+    @functools.cached_property
+    def places(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.names)}
 
     @functools.cached_property
     def numeric(self) -> bool:
@@ -83,6 +90,8 @@ def widen(schema: Schema, table: Table) -> Schema:
 
 def merge(schemas: Sequence[Schema], keep_codes: bool = False) -> Schema:
     """One schema for tables with the same columns, in the first one's order."""
+    if len(schemas) == 1:
+        return schemas[0]
     first, by_name = schemas[0], [{f.name: f for f in schema.features} for schema in schemas]
     if any(other.keys() != by_name[0].keys() for other in by_name):
         raise ValueError(f"X's columns differ between processes: {[list(other) for other in by_name]}")

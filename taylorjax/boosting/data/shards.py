@@ -41,7 +41,7 @@ def bin_parts(data: Dataset, gradient: Callable, capacity: int) -> tuple[list[Bi
     # With nothing to split on, one column of a single bin lets the same program run.
     columns = columns or [BinnedColumn(0, np.empty(0), np.empty(0, np.uint8), False, True)]
     chosen = kernels.for_tables(*(part.values for part in parts))
-    binned = chosen.bin_rows([(part.values, part.rows) for part in parts], stack(columns)[0], capacity)
+    binned = chosen.bin_rows([(part.values, part.rows) for part in parts], stack(columns), capacity)
     for index, bins in own_bins.items():
         binned[index, : len(bins)] = bins
     return columns, binned

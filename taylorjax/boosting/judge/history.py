@@ -12,6 +12,7 @@ from taylorjax.boosting.train.objective import RowObjective
 from taylorjax.boosting.train.surface import Setup
 from taylorjax.boosting.tree.layout import Trees
 from taylorjax.inputs.copies import padded
+from taylorjax.inputs.tables.table import on_host
 
 # The scores of so many rows, after each of about so many trees, stay in the cache. One shape compiles once.
 _ROWS, _TREES = 1024, 128
@@ -36,14 +37,14 @@ def _summed(setup: Setup, forest: Forest, part: Part) -> np.ndarray:
     curve = np.zeros(1 + len(chunks) * at_once)
     for first in range(0, len(part.rows), _ROWS):
         block = part._replace(rows=part.rows[first : first + _ROWS])
-        values, weight = np.asarray(block.take(block.values)), padded([block.take(block.weight)], _ROWS)
+        values, weight = on_host(block.take(block.values)), padded([block.take(block.weight)], _ROWS)
         y = jax.tree.map(
             lambda column, fill, b=block: padded([b.take(column)], _ROWS, fill), block.y, criterion.example
         )
         objective, F = RowObjective(criterion.traced, y, mixing), np.zeros((at_once + 1, outputs, _ROWS))
-        F[-1, :, : len(values)] = forest.sums(values, setup.done)
+        F[-1, :, : len(block.rows)] = forest.sums(values, setup.done)
         for index, (score, count) in enumerate(chunks):
-            F[0], F[1:, :, : len(values)] = F[-1], score(values, count).reshape(at_once, outputs, -1)
+            F[0], F[1:, :, : len(block.rows)] = F[-1], score(values, count).reshape(at_once, outputs, -1)
             losses = np.asarray(_losses(objective, np.cumsum(F, axis=0, out=F), weight))
             curve[index * at_once + 1 : (index + 1) * at_once + 1] += losses[1:]
             curve[0] += 0 if index else losses[0]

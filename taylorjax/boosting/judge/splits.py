@@ -28,7 +28,8 @@ def choose_splits(setup: Setup, masks: Masks, gradients: list[np.ndarray] | None
     data, seed, train = setup.data, setup.options.seed, setup.data.parts[0]
     tame, informative = data.parts, float(data.counted)
     if gradients is not None:
-        tame = [part.only(tame_rows(data, part, g)) for part, g in zip(tame, gradients, strict=True)]
+        if not setup.criterion.loss.by_group:  # without a row, the rest of its group would mean something else
+            tame = [part.only(tame_rows(data, part, g)) for part, g in zip(tame, gradients, strict=True)]
         informative /= rarity(data, gradients[0])
     pool = data._replace(parts=tame[:1])
     every = list(folds(pool, seed)) if linked else []
@@ -36,6 +37,6 @@ def choose_splits(setup: Setup, masks: Masks, gradients: list[np.ndarray] | None
         return Splits([[train, tame[1]]], every, None, True)
     if masks:
         return Splits(given_splits(pool, masks), every, train, False)
-    most = 1 if setup.criterion.loss.couples_rows else FOLDS  # such a loss compiles anew for each fold
+    most = 1 if setup.criterion.loss.couples_all else FOLDS  # such a loss compiles anew for each fold
     count = min(most, math.ceil(HELD_OUT_ROWS * FOLDS / informative))
     return Splits(list(itertools.islice(every or folds(pool, seed), count)), every, train, train.keys is None)

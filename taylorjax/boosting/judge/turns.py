@@ -15,8 +15,9 @@ from taylorjax.boosting.data.dataset import Part
 from taylorjax.boosting.data.folds import Split
 from taylorjax.boosting.judge.coupling import Arrangement
 from taylorjax.boosting.judge.level import Jury, Verdict
-from taylorjax.boosting.judge.selection import best_rounds, follow, mean_curve
+from taylorjax.boosting.judge.selection import Course, best_rounds, follow
 from taylorjax.boosting.judge.splits import Splits
+from taylorjax.boosting.judge.watch import History, Watch
 from taylorjax.boosting.model.assembly import Draft
 from taylorjax.boosting.train.constant import best_shift
 from taylorjax.boosting.train.preparation import begin
@@ -54,14 +55,14 @@ class Footing(NamedTuple):
 class Turn(NamedTuple):
     footing: Footing
     drafts: list[Draft]  # one for each judge
-    train: np.ndarray  # the judges' mean loss by round, on their training rows
-    held_out: np.ndarray
+    history: History  # the judges' means
 
 
 class Turns:
     """The best scores so far, and the turn of each output that gave them."""
 
-    def __init__(self, setup: Setup, splits: Splits, arrangement: Arrangement, origin: Scorer) -> None:
+    def __init__(self, setup: Setup, splits: Splits, arrangement: Arrangement, origin: Scorer, watch: Watch) -> None:
+        self.watch = watch
         self.setup, self.splits, self.arrangement, self.origin = setup, splits, arrangement, origin
         train, outputs = setup.data.parts[0], setup.criterion.outputs
         self.honest = origin(train._replace(rows=np.arange(len(train.weight))))
@@ -80,7 +81,7 @@ class Turns:
         for _pass in range(_MAX_PASSES):
             before = self.verdict.loss
             for only in turns:
-                if only in stale:
+                if only in stale and not self.watch.stopped:
                     stale.remove(only)
                     if self._take_turn(only, linked) and linked:
                         # A shared output has moved with this one, which may now have more to learn.
@@ -97,7 +98,16 @@ class Turns:
         runs = [
             start(parts, [held + old.level[:, None]]) for parts, held in zip(judges, old.scores, strict=True)
         ]
-        rounds, asked = best_rounds(runs, setup.options, setup.criterion.outputs), setup.options.rounds
+        held = [part for _, part in judges]
+        firsts = [
+            self._with(footing, others + old.level[:, None], run.draft(0), part)
+            for others, run, part in zip(old.scores, runs, held, strict=True)
+        ] if self.watch.metric else []
+        course = Course(setup, runs, self.watch, self.watch.gauges(setup, held, firsts))
+        rounds, history = best_rounds(course), course.history()
+        asked = None if setup.options.rounds is None else runs[0].rounds
+        if self.watch.metric and asked is None:
+            self._check_direction(footing, runs[0], history)
         drafts, new = [run.draft(rounds if asked is None else asked) for run in runs], old
         if self.jury:
             new = self._hear(self.jury, footing, drafts, linked)
@@ -111,18 +121,17 @@ class Turns:
                 if not (drafts[0].rounds and better):
                     return False
         self.verdict = new
-        self.kept[only] = Turn(
-            footing, drafts, mean_curve(runs, held_out=False), mean_curve(runs, held_out=True)
-        )
-        del runs
+        self.kept[only] = Turn(footing, drafts, history)
+        del runs, course
         if linked:
             self._cross_fit(footing, drafts, start)
         return True
 
     def _hear(self, jury: Jury, footing: Footing, drafts: list[Draft], linked: bool) -> Verdict:
-        scores = list(map(np.copy, self.verdict.scores))
-        for each, (_, held), draft in zip(scores, self.splits.judges, drafts, strict=True):
-            each[footing.outputs] = self._after(draft, held)
+        scores = [
+            self._with(footing, each, draft, held)
+            for each, (_, held), draft in zip(self.verdict.scores, self.splits.judges, drafts, strict=True)
+        ]
         free = np.full(len(self.honest), linked)
         free[footing.outputs] = drafts[0].rounds > 0  # the start is the best constant already
         return jury.hear(scores, self.verdict.level, free, follows=linked)
@@ -138,6 +147,24 @@ class Turns:
             # Wild rows are in no fold.
             held = split[1] if index else self.setup.data.parts[0]
             self.honest[footing.outputs, held.rows] = self._after(draft, held)
+
+    def _check_direction(self, footing: Footing, run: Trainer, history: History) -> None:
+        """A score such as AUC, which rises as a fit improves, would choose no trees."""
+        if history["metric"][np.nanargmin(history["validation"])] > history["metric"][0]:
+            part = self.splits.judges[0][0]
+            ends = [self._with(footing, footing.others[:, part.rows], run.draft(n), part) for n in (0, run.rounds)]
+            (gauge,) = self.watch.gauges(self.setup, [part], ends[:1])
+            if gauge.measure(ends[1]) > gauge.curve[0]:
+                raise ValueError(
+                    "the metric rises as the loss falls, on the training rows too, but the lowest metric is taken "
+                    "for the best. If more is better, as with AUC, return its negative"
+                )
+
+    def _with(self, footing: Footing, scores: np.ndarray, draft: Draft, part: Part) -> np.ndarray:
+        """The scores, with the draft's in place of the outputs that learn."""
+        scores = scores.copy()
+        scores[footing.outputs] = self._after(draft, part)
+        return scores
 
     def _after(self, draft: Draft, part: Part) -> np.ndarray:
         return self.origin(part)[draft.outputs] + draft.sums(part.take(part.values))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,8 +12,9 @@ from jax import Array
 
 from taylorjax.boosting.kernels import portable_tables
 from taylorjax.boosting.kernels.portable_tables import descend
-from taylorjax.boosting.tree import formulas
+from taylorjax.boosting.tree import cuts, formulas
 from taylorjax.boosting.tree.layout import BINS, MISSING, NO_SPLIT, Coding, Growth, Search
+from taylorjax.boosting.tree.protocol import Growing
 
 # Atomic additions to one address queue up, so rows take turns among copies of a small table.
 LEAF_COPIES = 512
@@ -30,7 +32,7 @@ class Placed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PortableKernels:
-    """See `tree.protocol.Kernels`. Here `bins` is one (rows, columns) array."""
+    """See `Kernels` and `Grower` in `tree.protocol`. Here `bins` is one (rows, columns) array."""
 
     paired: bool = False
     unrolled: bool = True
@@ -69,10 +71,14 @@ class PortableKernels:
         coded = jnp.stack(formulas.encode(g, h, sample, coding), axis=1)
         return Placed(coded, jnp.zeros(len(g), jnp.uint16)), coded.sum(0)
 
-    def partition(self, rows: Placed, bins: Array, tree: Growth, level: int) -> Placed:
-        return rows._replace(node=descend(rows.node, bins, tree, level - 1)) if level else rows
+    def deepen(self, now: Growing, bins: Array, search: Search, shared: Callable) -> Growing:
+        (store, rows, tree), level = now, search.level
+        rows = rows._replace(node=descend(rows.node, bins, tree, level - 1)) if level else rows
+        store, tree = self._split(shared(self._histograms(store, rows, bins, search)), tree, search)
+        return Growing(store, rows, tree)
 
-    def histograms(self, store: Array, rows: Placed, bins: Array, tree: Growth, search: Search) -> Array:
+    def _histograms(self, store: Array, rows: Placed, bins: Array, search: Search) -> Array:
+        """Of the nodes that are new at this level. The others' come by subtraction."""
         first, count = (1 << search.level) // 2, max((1 << search.level) // 2, 1)
         slot = rows.node.astype(jnp.int32) - first
         slot = jnp.where((slot >= 0) & (rows.coded[:, 1] != 0), slot, count)
@@ -83,14 +89,12 @@ class PortableKernels:
         ]
         return store.at[first : first + count].set(jnp.concatenate(parts, axis=1))
 
-    def split(self, store: Array, tree: Growth, search: Search) -> tuple[Array, Growth]:
+    def _split(self, store: Array, tree: Growth, search: Search) -> tuple[Array, Growth]:
         count, node = 1 << search.level, jnp.arange(1 << search.level)
         store = store.at[: count // 2].add(-store[count // 2 : count][: count // 2])
         best = jax.vmap(functools.partial(_best_split, tree=tree, search=search))
         column, moves, gain, moved = best(store[:count], node)
-        # A node gets one chance to split, at the level after it was made or last split.
-        made = (tree.column[node | (count // 2)] != NO_SPLIT) | (search.level == 0)
-        splits = made & (gain > 0)
+        splits = cuts.may_split(node, search.level, tree, search.rules) & (gain > 0)
         moved = jnp.where(splits[:, None], moved, 0)
         new = slice(count, 2 * count)
         return store, tree._replace(
@@ -140,37 +144,25 @@ def _histogram_by_pairs(bins: Array, slot: Array, coded: Array, count: int) -> A
 
 
 def _best_split(
-    histogram: Array, node: Array, tree: Growth, search: Search
+    histogram: Array, index: Array, tree: Growth, search: Search
 ) -> tuple[Array, Array, Array, Array]:
     """One node's column, set of moved bins, gain and moved sums."""
-    (columns, rules, level), total = search, tree.sums[node]
-    G, H, W = formulas.decode(total[0], total[1], rules.weight_bits)
-    lam = formulas.penalty(H, W, rules)
-    Gb, Hb, Wb = formulas.decode(histogram[..., 0], histogram[..., 1], rules.weight_bits)
-    index = jnp.arange(BINS)
+    (columns, rules, level), node, number = search, cuts.node_at(index, tree, search.rules), jnp.arange(BINS)
     unordered = columns.unordered[:, None]
-    rank = jnp.where(Wb > 0, formulas.category_rank(Gb, Hb, G, H, lam), jnp.inf)
-    order = jnp.argsort(jnp.where(unordered, rank, index), axis=1, stable=True)
+    rank = cuts.rank(histogram[..., 0], histogram[..., 1], node)
+    order = jnp.argsort(jnp.where(unordered, rank, number), axis=1, stable=True)
     left = jnp.cumsum(jnp.take_along_axis(histogram, order[..., None], axis=1), axis=1)
-    # Every cut is tried with the missing rows on the right, then with them on the left.
     missing = jnp.where(unordered, 0, histogram[:, MISSING])[:, None]
-    left = jnp.stack([left, jnp.where(index[:, None] < MISSING, left + missing, 0)], axis=1)
-    GL, HL, WL = formulas.decode(left[..., 0], left[..., 1], rules.weight_bits)
-    sampled = formulas.in_window(jnp.arange(len(histogram)), formulas.window_start(node, level, rules), rules)
-    allowed = sampled[:, None, None] & formulas.respects(
-        rules.monotone[:, None, None], GL, HL, G, H, lam, tree.lower[node], tree.upper[node]
-    )
-    contrast = jnp.where(allowed, formulas.contrast(GL, HL, WL, G, H, W, lam, rules.min_leaf), 0.0)
-    best = contrast.max()
-    column, missing_left, cut = jnp.unravel_index(jnp.argmax(contrast >= best * formulas.TIE), contrast.shape)
+    left = jnp.stack([left, jnp.where(number[:, None] < MISSING, left + missing, 0)], axis=1)
+    first, second, start = left[..., 0], left[..., 1], formulas.window_start(index, level, rules)
+    allowed = cuts.may_use(index, jnp.arange(len(histogram)), start, tree, search)[:, None, None]
+    allowed &= cuts.is_monotone(rules.monotone[:, None, None], first, second, node)
+    contrast = jnp.where(allowed, cuts.contrast(first, second, node), 0.0)
+    top = contrast.max()
+    column, side, place = jnp.unravel_index(jnp.argmax(cuts.is_best(contrast, top)), contrast.shape)
 
-    on_left = jnp.zeros(BINS, bool).at[order[column]].set(index <= cut)
-    on_left = on_left.at[MISSING].set(on_left[MISSING] | (missing_left == 1))
-    moves_left = formulas.moves_left(WL[column, missing_left, cut], W)
-    # Values that training never put in this node follow the heavier side.
-    never_missing = (index == MISSING) & ~columns.has_missing[column]
-    unseen = jnp.where(columns.unordered[column], Wb[column] == 0, never_missing)
-    moves = jnp.packbits((on_left == moves_left) & ~unseen, bitorder="little")
-    moved = jnp.where(moves_left, left[column, missing_left, cut], total - left[column, missing_left, cut])
-    gain = formulas.gain(best, G, H, lam)
-    return column, moves, jnp.where(gain > formulas.rounding_gain(G, H, W, rules), gain, 0.0), moved
+    sums, kind = left[column, side, place], (columns.unordered[column], columns.has_missing[column])
+    cut = cuts.Cut._make([place, side == 1, cuts.moves_left(sums[0], sums[1], node), *kind])
+    moves = cuts.bin_moves(number, jnp.zeros_like(number).at[order[column]].set(number), rank[column] < jnp.inf, cut)
+    gain = cuts.gain(top, node, rules)
+    return column, jnp.packbits(moves, bitorder="little"), gain, cuts.moved(sums, tree.sums[index], cut)

@@ -11,6 +11,7 @@ from taylorjax.boosting.data.bins import BinnedColumn, stack, unstack
 from taylorjax.boosting.model.forest import Forest
 from taylorjax.boosting.model.nodes import live_nodes
 from taylorjax.boosting.tree.layout import NO_SPLIT, SET_BYTES, Trees
+from taylorjax.inputs.tables.table import on_host
 
 
 class Draft(NamedTuple):
@@ -27,8 +28,8 @@ class Draft(NamedTuple):
 
     def sums(self, values: Any) -> np.ndarray:
         """All that it adds, as (outputs, rows)."""
-        score = kernels.ON_HOST.scorer(stack(self.columns)[0], self.trees, self.constant)
-        return score(np.asarray(values), len(self.trees.value))
+        trees, columns = _join([(self.trees, self.columns, np.arange(count := len(self.trees.value)))], count)
+        return kernels.ON_HOST.scorer(stack(columns), trees, self.constant)(on_host(values), count)
 
 
 def no_trees(count: int = 0, width: int = 2) -> Trees:
@@ -49,7 +50,7 @@ def assemble(earlier: Forest, drafts: list[Draft], rounds: int, level: np.ndarra
     trees, columns = _join(pieces, first + rounds * outputs)
     if rounds:
         trees.value[-outputs:] += level[:, None] * live_nodes(Trees(*(array[-outputs:] for array in trees)))
-    return dataclasses.replace(earlier, binning=stack(columns)[0], trees=trees)
+    return dataclasses.replace(earlier, binning=stack(columns), trees=trees)
 
 
 def _join(

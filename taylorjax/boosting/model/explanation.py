@@ -80,4 +80,4 @@ def _in_codes(nodes: Nodes, forest: Contents, values: np.ndarray) -> tuple[Nodes
             cuts, rank = np.unique(threshold[here], return_inverse=True)
             threshold[here] = rank + 0.5
             codes[:, feature] = np.where(np.isnan(x), np.nan, np.searchsorted(cuts, x, side="right"))
-    return nodes._replace(threshold=threshold), stack(columns)[0], codes
+    return nodes._replace(threshold=threshold), stack(columns), codes

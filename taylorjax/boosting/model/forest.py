@@ -16,7 +16,7 @@ from taylorjax.boosting.model.contents import Contents
 from taylorjax.boosting.tree.layout import Binning, Trees
 from taylorjax.boosting.tree.protocol import Scorer
 from taylorjax.inputs.options import check_count
-from taylorjax.inputs.tables.table import on_device, read_table, table_of_one_row
+from taylorjax.inputs.tables.table import is_sparse, on_device, read_table, table_of_one_row
 from taylorjax.losses.loss import LINKS, link_function
 from taylorjax.program.tracing import is_tracer
 
@@ -80,8 +80,8 @@ class Forest:
         count = (self.rounds if rounds is None else rounds) * self.outputs
         in_jax = kernels.IN_JAX.scorer(self.binning, self.trees, self.start)
         if on_device(values) or is_tracer(self.start):
-            return in_jax(values, count)
-        if len(values) >= ACCELERATED_ROWS and jax.default_backend() != "cpu":
+            return in_jax(values.toarray() if is_sparse(values) else values, count)
+        if not is_sparse(values) and len(values) >= ACCELERATED_ROWS and jax.default_backend() != "cpu":
             with jax.enable_x64(True):
                 return np.array(in_jax(values.view(), count))
         return self._score_on_host(values, count)

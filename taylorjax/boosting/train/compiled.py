@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from taylorjax.boosting.train import rounds
-from taylorjax.boosting.train.objective import RowObjective
+from taylorjax.boosting.train.objective import CoupledObjective, GroupObjective, RowObjective
 from taylorjax.boosting.train.rounds import Record
 from taylorjax.boosting.train.state import Fixed, Progress, Rows, Scores, full_sample
 from taylorjax.boosting.tree.growth import Plan
@@ -44,7 +44,7 @@ def moments(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array, shift: Array) -
 
     def run(rows: Rows, F: Array, shift: Array) -> Array:
         def column(output: Array) -> Array:
-            assert isinstance(rows.objective, RowObjective)
+            assert not isinstance(rows.objective, CoupledObjective)
             g, h = rows.objective.hessian_column(F + shift[:, None], output)
             terms = h, h * h, g * h, jnp.broadcast_to(g * g, h.shape)
             return jnp.stack([plan.totals(g, x, x, rows.weight, full_sample(rows)).gradient for x in terms])
@@ -57,7 +57,8 @@ def moments(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array, shift: Array) -
 @functools.partial(_compile, donate_argnums=3)
 def run_rounds(plan: Plan, mesh: Mesh | None, fixed: Fixed, *rest: Any) -> tuple[Scores, Progress, Record]:
     """`rounds.run_rounds`. The scores are used up."""
-    bins = jax.tree.map(row_spec, plan.kernels.row_axes)
+    assert plan.grower is not None
+    bins = jax.tree.map(row_spec, plan.grower.row_axes)
     specs = Fixed._make([_specs(fixed.rows), bins, _SAME]), _SCORES, _SAME, _SAME
     run = functools.partial(rounds.run_rounds, plan)
     return _sharded(run, mesh, specs, (_SCORES, _SAME, _SAME))(fixed, *rest)
@@ -67,6 +68,8 @@ def _specs(rows: Rows) -> Rows:
     objective = jax.tree.map(lambda _: _SAME, rows.objective)
     if isinstance(objective, RowObjective):
         objective = dataclasses.replace(objective, y=row_spec(0))
+    if isinstance(objective, GroupObjective):
+        objective = dataclasses.replace(objective, buckets=row_spec(0), places=row_spec(0))  # type: ignore[arg-type]
     return Rows._make([objective, row_spec(0), row_spec(0)])
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from taylorjax.program.freezing import Frozen
 
 # With more outputs, Hessians are taken a column at a time, so that memory grows with outputs, not its square.
 FEW_OUTPUTS = 8
+# A loss by group may hold an array of all its pairs of rows. Groups are taken so that these have about so many cells.
+_PAIRS_AT_ONCE = 1 << 18
 
 
 @jax.tree_util.register_dataclass
@@ -104,7 +106,77 @@ class CoupledObjective:
         return jnp.where(jnp.isfinite(losses), g[output], jnp.nan)
 
 
-type Objective = RowObjective | CoupledObjective
+class Bucket(NamedTuple):
+    """Groups that are padded to one size, along the first axis."""
+
+    y: Any
+    present: Array
+    rows: Array  # where each of their rows is among all the devices' scores
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GroupObjective:
+    """A loss of each group, which is shared equally among its rows. Devices share out the groups."""
+
+    losses: tuple[Frozen, ...]  # one for each bucket
+    buckets: tuple[Bucket, ...]
+    places: Array  # where each row is among all the devices' buckets, flattened
+    diagonal: bool = dataclasses.field(metadata={"static": True})
+    axis: str | None = dataclasses.field(metadata={"static": True})
+
+    def evaluate(self, F: Array) -> tuple[Array, Array, Array]:
+        def work(loss: Frozen, of_group: Callable, F: Array, present: Array) -> tuple[Array, ...]:
+            total, g, times_hessian = linearize(loss, of_group, F)
+
+            def term(place: Array) -> Array:
+                return times_hessian(_unit(F.ravel(), place).reshape(F.shape)).ravel()[place]
+
+            h = times_hessian(jnp.ones_like(F)) if self.diagonal else lax.map(term, jnp.arange(F.size))
+            return jnp.full(len(present), total / present.sum()), g, h.reshape(F.shape)
+
+        return self._by_row(work, F)
+
+    def slope(self, F: Array, output: int | Array, own: Array) -> Array:
+        def work(loss: Frozen, of_group: Callable, F: Array, present: Array) -> Array:
+            total, g = value_and_grad(loss, of_group, F)
+            return jnp.where(jnp.isfinite(total), g[output], jnp.nan)
+
+        return self._by_row(work, _with(F, output, own))
+
+    def hessian_column(self, F: Array, output: Array) -> tuple[Array, Array]:
+        def work(loss: Frozen, of_group: Callable, F: Array, present: Array) -> tuple[Array, Array]:
+            _, g, times_hessian = linearize(loss, of_group, F)
+            return g[output], times_hessian(_unit(F, output)[:, None] * present)
+
+        return self._by_row(work, F)
+
+    def _by_row(self, work: Callable, F: Array) -> Any:
+        """`work` on each group, whose results have the group's rows last."""
+        F = self._gathered(F)
+
+        def of_group(loss: Frozen, group: Bucket) -> Any:
+            return work(loss, functools.partial(_apply, loss, group[:2]), F[:, group.rows], group.present)
+
+        def in_order(*results: Array) -> Array:
+            flat = [jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in results]
+            return self._gathered(jnp.concatenate(flat, -1))[..., self.places]
+
+        results = []
+        for loss, bucket in zip(self.losses, self.buckets, strict=True):
+            count, width = bucket.rows.shape
+            at_once = count if self.diagonal else min(count, max(1, _PAIRS_AT_ONCE // width**2))
+            # With no remainder, the loss is compiled once for each bucket.
+            whole = jax.tree.map(lambda x, n=count + -count % at_once: jnp.resize(x, (n, *x.shape[1:])), bucket)
+            found = lax.map(functools.partial(of_group, loss), whole, batch_size=at_once)
+            results.append(jax.tree.map(lambda x, n=count: x[:n], found))
+        return jax.tree.map(in_order, *results)
+
+    def _gathered(self, array: Array) -> Array:
+        return lax.all_gather(array, self.axis, axis=array.ndim - 1, tiled=True) if self.axis else array
+
+
+type Objective = RowObjective | CoupledObjective | GroupObjective
 
 
 def _unit(F: Array, output: int | Array) -> Array:

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
+from taylorjax.boosting import kernels
 from taylorjax.boosting.data.dataset import Dataset
 from taylorjax.boosting.data.shards import bin_parts
 from taylorjax.boosting.model.assembly import Draft, no_trees
@@ -32,7 +33,7 @@ def begin(setup: Setup, surface: Surface, constant: np.ndarray) -> Trainer:
     weighing = weigh(data, by_count=setup.options.min_leaf is None and not data.weights_count)
     tails = (
         read_tails(surface, scores)
-        if len(constant) == 1 and not is_flat(totals).any()
+        if len(constant) == 1 and not setup.criterion.loss.couples_rows and not is_flat(totals).any()
         else Tails(False, False)
     )
     # Where the expansion is exact, a rare pull cannot carry a leaf beyond it.
@@ -40,10 +41,10 @@ def begin(setup: Setup, surface: Surface, constant: np.ndarray) -> Trainer:
     options = _with_leaf_defaults(setup.options, data, weighing, gradient)
 
     columns, binned = bin_parts(data, lambda: surface.of_part(scores.g), surface.capacity)
-    suited = cluster.exchange(plan.kernels.suited_to(binned, len(parts[0].rows)))
-    plan = dataclasses.replace(plan, kernels=suited[0] if len(set(suited)) == 1 else plan.kernels)
-    bins = jax.tree.map(cluster.by_rows, plan.kernels.arrange(binned), plan.kernels.row_axes)
-    recipe = make_recipe(options, setup.signs[surface.outputs], columns, weighing, totals, setup.done)
+    grower, binned = kernels.for_growing(plan.kernels, binned, len(parts[0].rows), plan.depth)
+    plan = dataclasses.replace(plan, grower=cluster.exchange(grower)[0])  # all must run one program
+    bins = jax.tree.map(cluster.by_rows, grower.arrange(binned), grower.row_axes)
+    recipe = make_recipe(options, setup.shape.of(surface.outputs), columns, weighing, totals, setup.done)
     reach, wary = (
         typical_step(totals),
         np.full(len(constant), tails.lagging * _CATCHING_UP / options.learning_rate, np.int64),

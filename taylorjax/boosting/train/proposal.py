@@ -96,6 +96,8 @@ def _in_integers(now: Round, expansion: _Expansion, output: int | Array) -> tupl
         l2=stepping.l2 * weighing.scale,
         row_curvature=expansion.row_curvature * coding.h_scale / weighing.scale,
         monotone=splitting.monotone[output],
+        feature=splitting.feature,
+        sets=splitting.sets,
         shuffle=sampling.shuffles[salt % len(sampling.shuffles)],
         window=sampling.window,
         salt=salt,

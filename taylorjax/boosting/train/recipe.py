@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from taylorjax.boosting.data.bins import BinnedColumn, stack
+from taylorjax.boosting.data.bins import BinnedColumn, searched
 from taylorjax.boosting.data.dataset import Dataset
 from taylorjax.boosting.options import Options
+from taylorjax.boosting.shape import Shape
 from taylorjax.boosting.tree.layout import Columns, Totals
 
 SHUFFLES = 32
@@ -28,6 +29,8 @@ class Splitting(NamedTuple):
 
     columns: Columns
     monotone: Array  # (outputs, columns)
+    feature: Array
+    sets: Array
     min_leaf: Array  # in whole units of weight
 
 
@@ -71,19 +74,19 @@ def weigh(data: Dataset, by_count: bool) -> Weighing:
 
 def make_recipe(
     options: Options,
-    signs: np.ndarray,
+    shape: Shape,
     columns: list[BinnedColumn],
     weighing: Weighing,
     totals: Totals,
     done: int,
 ) -> Recipe:
     """`done` is the number of rounds that a continued forest has, so that it draws new samples."""
-    (binning, searched), random = stack(columns), np.random.default_rng([options.seed, done])
+    feature, random = np.array([column.feature for column in columns]), np.random.default_rng([options.seed, done])
     min_leaf = np.round(options.min_leaf * weighing.scale) if weighing.scale != 1 else options.min_leaf
     shuffles = random.permuted(np.tile(np.arange(len(columns)), (SHUFFLES, 1)), axis=1)
     window = int(max(1, options.colsample * len(columns) + 0.5))
     stepping = options.learning_rate, options.l2, options.order == 1, totals.curvature / weighing.total
-    splitting = searched, signs[:, binning.feature], max(1.0, min_leaf)
+    splitting = searched(columns), shape.signs[:, feature], feature, shape.sets[feature], max(1.0, min_leaf)
     sampling = options.subsample, shuffles, window, random.integers(2**31)
     recipe = Recipe(Stepping._make(stepping), Splitting._make(splitting), Sampling._make(sampling), weighing)
     return jax.tree.map(np.asarray, recipe)

@@ -76,7 +76,8 @@ def run_rounds(
     splits = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, SET_BYTES), jnp.uint8)
     trees = Trees._make([*splits, *[jnp.zeros(shape)] * 3])
     records = Record(trees, jnp.zeros((shape[0], 2)))
-    store = plan.kernels.new_store(bins, plan.depth)
+    assert plan.grower is not None
+    store = plan.grower.new_store(bins, plan.depth)
     carried = lax.while_loop(unfinished, advance, (scores, progress, store, full_sample(rows), records))
     return carried[0], carried[1], carried[-1]
 
@@ -111,7 +112,8 @@ def _round(plan: Plan, now: Round, store: Array) -> tuple[Scores, Progress, Arra
         now.scores,
         trusting=~damped,
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
-        by_leaf=isinstance(rows.objective, RowObjective) and not plan.constrained,
+        coupled=not isinstance(rows.objective, RowObjective),
+        monotone=plan.constrained,
     )
     scores, counts = checked.evaluation, ~checked.misjudged.any()  # a misjudged round is run again, damped
     progress = Progress(

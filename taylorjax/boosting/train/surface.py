@@ -11,8 +11,10 @@ from taylorjax.boosting import kernels
 from taylorjax.boosting.data.dataset import Dataset, Part
 from taylorjax.boosting.data.shards import capacity_for
 from taylorjax.boosting.options import Options
+from taylorjax.boosting.shape import Shape
 from taylorjax.boosting.train import compiled
 from taylorjax.boosting.train.criterion import Criterion, trace_loss
+from taylorjax.boosting.train.grouping import group_objective
 from taylorjax.boosting.train.objective import CoupledObjective, Objective, RowObjective
 from taylorjax.boosting.train.state import HELD_OUT, Rows, Scores
 from taylorjax.boosting.tree.growth import Plan
@@ -27,7 +29,7 @@ class Setup(NamedTuple):
     criterion: Criterion
     data: Dataset
     options: Options
-    signs: np.ndarray  # of the monotone constraints, as (outputs, features)
+    shape: Shape
     mixing: np.ndarray
     done: int  # the rounds of the forest that is continued
 
@@ -74,14 +76,20 @@ def place(setup: Setup, parts: list[Part], scores: list[np.ndarray], only: int |
     criterion, data, cluster = setup.criterion, setup.data, setup.data.cluster
     threads = min(cluster.exchange(kernels.thread_count())) // cluster.local_devices
     chosen = kernels.for_training(cluster.devices, data.rows * len(data.schema.features), threads)
-    plan = Plan(chosen, setup.options.max_depth, bool(setup.signs.any()), AXIS if cluster.mesh else None)
+    plan = Plan(chosen, setup.options.max_depth, setup.shape.is_monotone, setup.shape.limits_interactions, AXIS if cluster.mesh else None)
     # One size for all the runs of a fit, so that they compile once.
     capacity = capacity_for(
         max(sum(len(part.rows) for part in each) for each in (parts, data.parts)), cluster
     )
     ys, mixing = [jax.tree.map(part.take, part.y) for part in parts], setup.mixed
     objective: Objective
-    if criterion.traced is None:
+    if criterion.loss.by_group:
+        # A splitter may put a group's rows on both sides, where they are two groups.
+        keys = np.concatenate([len(parts) * part.units + index for index, part in enumerate(parts)])
+        known = np.concatenate([np.unique(part.units, return_counts=True)[1] for part in data.parts])
+        joined = jax.tree.map(lambda *columns: np.concatenate(columns), *ys)
+        objective = group_objective(criterion, joined, keys, known, cluster, capacity)
+    elif criterion.traced is None:
         with jax.enable_x64(criterion.users_x64):
             traced = tuple(trace_loss(criterion.loss, y, criterion.outputs) for y in ys)
         objective = CoupledObjective(

@@ -11,8 +11,6 @@ from jax import Array
 
 from taylorjax.boosting.tree.layout import Coding, Rules
 
-# Gains this close are a tie, which the first candidate wins. Rounding then cannot choose the tree.
-TIE = 1 - 1e-9
 # Lambda counts as at most this many times `l2` of a node's own rows, so that rows of huge curvature
 # elsewhere (large Poisson counts) cannot freeze the node.
 PENALTY_CAP = 30.0
@@ -114,11 +112,6 @@ def respects(
 def category_rank(Gc: Array, Hc: Array, G: Array, H: Array, lam: Array) -> Array:
     """What categories are sorted by. The best set split is a cut in the order of their Newton steps."""
     return (Gc - Hc * (G / H)) / (Hc + CATEGORY_SMOOTHING * lam)
-
-
-def moves_left(WL: Array, W: Array) -> Array:
-    """Whether the left side is the lighter one, which takes the new node number."""
-    return 2 * WL < W
 
 
 def scramble(number: Any, salt: int | Array) -> Any:

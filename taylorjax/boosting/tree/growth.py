@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from taylorjax.boosting.tree import formulas
 from taylorjax.boosting.tree.layout import NO_SPLIT, SET_BYTES, Coding, Columns, Growth, Rules, Search, Totals
-from taylorjax.boosting.tree.protocol import Kernels
+from taylorjax.boosting.tree.protocol import Grower, Growing, Kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +17,11 @@ class Plan:
 
     kernels: Kernels
     depth: int
-    constrained: bool
+    constrained: bool  # by `monotone`
+    interacts: bool  # only within some sets of features
     axis: str | None  # of the devices that share the rows
     damps: bool = False  # whether rounds that cannot trust Newton's step are compiled in
+    grower: Grower | None = None  # chosen once the rows are binned
 
     def across_devices(self, value: Array) -> Array:
         return lax.psum(value, self.axis) if self.axis else value
@@ -46,8 +48,9 @@ def grow(
     plan: Plan, store: Array, bins: Any, columns: Columns, rules: Rules, coding: Coding, fitted: tuple
 ) -> tuple[Array, Growth, Array]:
     """Fit the rows' g, h and sample weights. Return the store for reuse, the tree, and each row's leaf."""
-    kernels, nodes, (g, h, sample) = plan.kernels, 1 << plan.depth, fitted
-    rows, total = kernels.start(g, h, sample, coding, plan.depth)
+    grower, nodes, (g, h, sample) = plan.grower, 1 << plan.depth, fitted
+    assert grower is not None
+    rows, total = grower.start(g, h, sample, coding, plan.depth)
     tree = Growth(
         column=jnp.full(nodes, NO_SPLIT, jnp.int32),
         moves=jnp.zeros((nodes, SET_BYTES), jnp.uint8),
@@ -55,26 +58,25 @@ def grow(
         sums=jnp.where(jnp.arange(nodes)[:, None] == 0, plan.across_devices(total), 0),
         lower=jnp.full(nodes, -jnp.inf),
         upper=jnp.full(nodes, jnp.inf),
+        sets=jnp.full((nodes, rules.sets.shape[1]), -1, jnp.int64),
     )
 
-    def deepen(level: Any, carried: tuple[Array, Any, Growth]) -> tuple[Array, Any, Growth]:
-        store, rows, tree = carried
-        rows = kernels.partition(rows, bins, tree, level)
-        store = kernels.histograms(store, rows, bins, tree, Search(columns, rules, level))
-        if plan.axis:
+    def deepen(level: Any, now: Growing) -> Growing:
+        def shared(store: Array) -> Array:
             new = slice((1 << level) // 2, 1 << level)
-            store = store.at[new].set(plan.across_devices(store[new]))
-        store, tree = kernels.split(store, tree, Search(columns, rules, level))
-        return store, rows, _narrow_bounds(tree, rules, level) if plan.constrained else tree
+            return store.at[new].set(plan.across_devices(store[new])) if plan.axis else store
 
-    carried = store, rows, tree
-    if kernels.unrolled:
+        now = grower.deepen(now, bins, Search(columns, rules, level), shared)
+        tree = _narrow_bounds(now.tree, rules, level) if plan.constrained else now.tree
+        return now._replace(tree=_narrow_sets(tree, rules, level) if plan.interacts else tree)
+
+    now = Growing(store, rows, tree)
+    if grower.unrolled:
         for level in range(plan.depth):
-            carried = deepen(level, carried)
+            now = deepen(level, now)
     else:
-        carried = lax.fori_loop(0, plan.depth, deepen, carried)
-    store, rows, tree = carried
-    return store, tree, kernels.leaves(rows, bins, tree, plan.depth)
+        now = lax.fori_loop(0, plan.depth, deepen, now)
+    return now.store, now.tree, grower.leaves(now.rows, bins, now.tree, plan.depth)
 
 
 def newton_leaves(tree: Growth, rules: Rules, coding: Coding, units: Array) -> Leaves:
@@ -91,12 +93,21 @@ def _values(tree: Growth, rules: Rules) -> Array:
     return formulas.newton_value(G, H, formulas.penalty(H, W, rules), tree.lower, tree.upper)
 
 
+def _lineage(tree: Growth, level: Array) -> tuple[Array, Array, Array]:
+    """For each node: this level's split of its pair, whether that was made, and the node that it then came from."""
+    node, bit = jnp.arange(len(tree.column)), 1 << level
+    was_split = (node < 2 * bit) & (tree.column[node | bit] != NO_SPLIT)
+    return node | bit, was_split, jnp.where(was_split, node & ~bit, node)
+
+
+def _narrow_sets(tree: Growth, rules: Rules, level: Array) -> Growth:
+    split, was_split, parent = _lineage(tree, level)
+    return tree._replace(sets=tree.sets[parent] & jnp.where(was_split[:, None], rules.sets[tree.column[split]], -1))
+
+
 def _narrow_bounds(tree: Growth, rules: Rules, level: Array) -> Growth:
     """After a split on a constrained column, keep its two sides apart at the midpoint of their values."""
-    node, bit = jnp.arange(len(tree.column)), 1 << level
-    split = node | bit
-    was_split = (node < 2 * bit) & (tree.column[split] != NO_SPLIT)
-    parent = jnp.where(was_split, node & ~bit, node)
+    node, bit, (split, was_split, parent) = jnp.arange(len(tree.column)), 1 << level, _lineage(tree, level)
     tree = tree._replace(lower=tree.lower[parent], upper=tree.upper[parent])
     value = _values(tree, rules)
     middle = (value + value[node ^ bit]) / 2

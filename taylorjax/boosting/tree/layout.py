@@ -18,6 +18,11 @@ SET_BYTES = BINS // 8
 NO_SPLIT = -1
 
 
+def histogram_bytes(columns: int, depth: int) -> int:
+    """Two int64 for each bin, in the nodes of the last level that is searched."""
+    return columns * BINS * 16 << (depth - 1)
+
+
 class Binning(NamedTuple):
     """How features become binned columns. One feature may give several, or none."""
 
@@ -69,6 +74,8 @@ class Rules(NamedTuple):
     l2: Array
     row_curvature: Array  # of one unit of weight; turns `l2` from rows into XGBoost's lambda
     monotone: Array  # -1, 0 or 1 for each column
+    feature: Array  # that each column is made from
+    sets: Array  # (columns, words): as bits, the sets of interacting features that hold the column
     shuffle: Array  # a permutation of the columns, from which each node takes a window
     window: Array
     salt: Array
@@ -83,6 +90,7 @@ class Growth(NamedTuple):
     sums: Array  # the coded sums of the rows now in this node
     lower: Array  # monotone constraints keep the node's value within these
     upper: Array
+    sets: Array  # those of `Rules.sets` that hold every column on the way here
 
 
 class Search(NamedTuple):

@@ -41,15 +41,17 @@ def check_values(
     evaluation: Any,
     trusting: Array,
     noise: Array,
-    by_leaf: bool,
+    coupled: bool,
+    monotone: bool,
 ) -> Checked:
     """Shorten `value` until the real loss does not rise: first the leaves at fault, then the whole tree.
 
     `attempt(value)` returns the evaluation there, and each leaf's sums of g and of the change in loss. A good
     step is accepted at the first attempt, whose evaluation the next round needs anyway. If h misled an output
-    that was `trusting` it, no step is taken.
+    that was `trusting` it, no step is taken. If the loss has `coupled` rows, or the tree must stay `monotone`, it is
+    shortened only as a whole.
     """
-    single = len(value) == 1
+    single, by_leaf = len(value) == 1 and not coupled, not (coupled or monotone)
     steepness, promised = jnp.abs(leaves.gradient), jnp.abs(leaves.gradient * value)
     # Other outputs' trees move a leaf's rows too, so then a small rise is not this leaf's fault.
     slack = 0.0 if single else 0.01 * promised.sum()
@@ -59,7 +61,7 @@ def check_values(
         slope, change = sums[..., 0] * jnp.sign(state.value), sums[..., 1]
         broken = ~jnp.isfinite(slope + change)
 
-        # The real curvature along the step, over the expansion's. Other outputs' steps blur that ratio.
+        # The real curvature along the step, over the expansion's. Other outputs and coupled rows blur that ratio.
         ratio = (slope + steepness) / (leaves.curvature * jnp.abs(state.value))
         wrong = (ratio > _WRONG) | (ratio < 1 / _WRONG) if single else (ratio > _WRONG) & (slope > 0)
         share = _share((broken | wrong) & (promised > 1e3 * noise), promised)

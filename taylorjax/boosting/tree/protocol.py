@@ -1,7 +1,7 @@
 """What boosting asks of the row kernels, which `boosting.kernels` has for each platform."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
@@ -12,8 +12,16 @@ from taylorjax.boosting.tree.layout import Binning, Coding, Growth, Search, Tree
 type Scorer = Callable[[Any, int], Any]
 
 
-class Kernels(Protocol):
-    """Binning, growing and scoring. `bins`, `rows` and `store` are each implementation's own business."""
+class Growing(NamedTuple):
+    """What passes from level to level. `store` and `rows` are each grower's own business, as `bins` are."""
+
+    store: Any
+    rows: Any
+    tree: Growth
+
+
+class Grower(Protocol):
+    """One way to keep a run's binned rows, and to find splits in them."""
 
     @property
     def unrolled(self) -> bool:
@@ -23,6 +31,28 @@ class Kernels(Protocol):
     def row_axes(self) -> Any:
         """The axis of rows in each array of `bins`."""
 
+    def arrange(self, columns: Any) -> Any:
+        """`bins`, from what `kernels.for_growing` gave."""
+
+    def new_store(self, bins: Any, depth: int) -> Array:
+        """Working memory, which every tree reuses."""
+
+    def start(self, g: Array, h: Array, sample: Array, coding: Coding, depth: int) -> tuple[Any, Array]:
+        """All rows encoded and placed in the root, and their sum."""
+
+    def deepen(self, now: Growing, bins: Any, search: Search, shared: Callable[[Array], Array]) -> Growing:
+        """Move the rows through the level above, and make each node's best split at this one.
+
+        `shared(store)` sums the histograms of the level's new nodes over the devices.
+        """
+
+    def leaves(self, rows: Any, bins: Any, tree: Growth, depth: int) -> Array:
+        """The node that each row ends in."""
+
+
+class Kernels(Protocol):
+    """Binning, scoring, and sums over the rows."""
+
     @property
     def takes_one_core(self) -> bool:
         """Whether several fits had better run side by side."""
@@ -31,16 +61,16 @@ class Kernels(Protocol):
         """Each feature's least and greatest value in these rows, and whether any is missing."""
 
     def bin_rows(self, parts: Sequence[tuple[Any, np.ndarray]], binning: Binning, capacity: int) -> Any:
-        """The bins of `values[rows]` for each part in turn, then zeros, as (columns, capacity) bytes."""
+        """The bins of `values[rows]` for each part in turn, then zeros, as (columns, capacity) bytes.
+
+        Sparse values give only their stored cells.
+        """
 
     def scorer(self, binning: Binning, trees: Trees, start: Any) -> Scorer:
         """Finished trees, made ready for prediction."""
 
-    def suited_to(self, columns: Any, rows: int) -> "Kernels":
-        """The variant that is quickest at counting the first `rows` rows of these bins."""
-
-    def arrange(self, columns: Any) -> Any:
-        """`bins`, from a (columns, rows) array of bytes."""
+    def suited_to(self, columns: Any, rows: int) -> Grower:
+        """What is quickest at counting the first `rows` rows of these bytes into histograms."""
 
     def totals(self, loss: Array, g: Array, h: Array, weight: Array, sample: Array) -> Array:
         """The sums of `formulas.row_totals` for g and h of shape (outputs, rows), as (outputs, 6)."""
@@ -53,24 +83,6 @@ class Kernels(Protocol):
         `size` is the usual magnitude of each of the two sums, as (outputs, 2). A leaf with a row vastly
         beyond it may come back as NaN.
         """
-
-    def new_store(self, bins: Any, depth: int) -> Array:
-        """Room for histograms, by node."""
-
-    def start(self, g: Array, h: Array, sample: Array, coding: Coding, depth: int) -> tuple[Any, Array]:
-        """All rows encoded and placed in the root, and their sum."""
-
-    def partition(self, rows: Any, bins: Any, tree: Growth, level: Any) -> Any:
-        """Move the rows through the splits of the level above this one."""
-
-    def histograms(self, store: Array, rows: Any, bins: Any, tree: Growth, search: Search) -> Array:
-        """Store the histograms of the nodes that are new at this level."""
-
-    def split(self, store: Array, tree: Growth, search: Search) -> tuple[Array, Growth]:
-        """Get the other nodes' histograms by subtraction, and make each node's best split."""
-
-    def leaves(self, rows: Any, bins: Any, tree: Growth, depth: int) -> Array:
-        """The node that each row ends in."""
 
     def add_leaves(self, F: Array, value: Array, leaf: Array) -> Array:
         """`F + value[leaf]` for each output."""

@@ -31,7 +31,7 @@ class Table:
 
     def column(self, index: int) -> Column:
         if index not in self.read:
-            source = self.sources[index] if len(self.sources) else self.matrix[:, index]
+            source = self.sources[index] if len(self.sources) else on_host(self.matrix[:, index], dense=True)
             self.read[index] = read_column(source, self.title(index))
         return self.read[index]
 
@@ -41,6 +41,8 @@ class Table:
 
 def named_columns(data: Any) -> dict[Any, Any] | None:
     """The columns of a data frame, a dict or a list of records, or None for anything else."""
+    if is_sparse(data):  # one of scipy's formats is a dict
+        return None
     if isinstance(data, list) and data and (isinstance(data[0], Mapping) or hasattr(data[0], "_asdict")):
         records = [row if isinstance(row, Mapping) else row._asdict() for row in data]
         data = {name: [row.get(name) for row in records] for name in dict.fromkeys(itertools.chain(*records))}
@@ -58,8 +60,10 @@ def named_columns(data: Any) -> dict[Any, Any] | None:
 
 def read_table(X: Any) -> Table:
     if not (type(X) is np.ndarray and X.dtype.kind == "f"):  # the common case skips these checks
-        if hasattr(X, "tocsr") or hasattr(X, "todense"):
-            raise TypeError("X is sparse, and an absent cell could be zero or missing; pass X.toarray()")
+        if is_sparse(X):
+            return _from_sparse(X)
+        if hasattr(X, "todense"):
+            raise TypeError(f"X is a sparse {type(X).__name__}; only scipy's sparse matrices can be read")
         if (columns := named_columns(X)) is not None:
             return _from_columns(list(columns.values()), tuple(map(str, columns)))
         if isinstance(series := as_series(X), nw.Series):
@@ -77,6 +81,26 @@ def read_table(X: Any) -> Table:
 def on_device(array: object) -> bool:
     """Whether NumPy cannot see this array for free: it is traced, or on an accelerator."""
     return is_tracer(array) or (isinstance(array, Array) and next(iter(array.devices())).platform != "cpu")
+
+
+def is_sparse(X: object) -> bool:
+    return hasattr(X, "tocsr")  # importing scipy.sparse would slow every script's start
+
+
+def on_host(values: Any, dense: bool = False) -> Any:
+    """A matrix of features as NumPy holds it, or as scipy does if it is sparse and may stay so."""
+    return np.asarray(values) if not is_sparse(values) else values.toarray() if dense else values
+
+
+def _from_sparse(X: Any) -> Table:
+    from scipy import sparse
+
+    if X.ndim > 2 or X.dtype.kind not in "biuf":
+        raise ValueError(f"a sparse X must be a table of real numbers, but has shape {X.shape} and type {X.dtype}")
+    matrix = sparse.csr_array(X if X.ndim == 2 else X.reshape(-1, 1), copy=True)
+    matrix.check_format()  # the kernels index with these arrays, and check no bounds
+    matrix.sum_duplicates()
+    return Table(matrix.shape[0], None, matrix.astype(float_type(matrix.dtype), copy=False))
 
 
 def _from_columns(sources: list[Any], names: tuple[str, ...] | None) -> Table:
@@ -111,6 +135,8 @@ def table_of_one_row(X: Any, features: int) -> Any:
         # With one feature a vector is a column, unless `vmap` has just taken it from a matrix.
         is_row = X.shape == (features,) and (features > 1 or is_tracer(X))
         return X[None] if is_row and not X.dtype.names else None
+    if is_sparse(X):
+        return X.reshape(1, -1) if X.shape == (features,) and features > 1 else None
     if isinstance(X, list | tuple):
         is_row = len(X) == features > 1 and np.ndim(X[0]) == 0 and not isinstance(X[0], Mapping)
         return [X] if is_row else None

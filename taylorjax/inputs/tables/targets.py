@@ -68,5 +68,5 @@ def _read_numbers(data: Any, rows: int | None, name: str) -> np.ndarray:
     return values
 
 
-def rows_of(y: Any, rows: int | slice) -> Any:
+def rows_of(y: Any, rows: int | slice | np.ndarray) -> Any:
     return jax.tree.map(lambda column: column[rows], y)

@@ -11,7 +11,8 @@ import pytest
 
 import taylorjax as tj
 from taylorjax.boosting import kernels
-from taylorjax.boosting.data.bins import BinnedColumn, quantile_edges, stack
+from taylorjax.boosting.data.bins import BinnedColumn, stack
+from taylorjax.boosting.data.edges import quantile_edges
 from taylorjax.boosting.data.schema import matrix_of
 from taylorjax.boosting.kernels import portable_tables
 from taylorjax.boosting.kernels.cpu import CpuKernels, compiling, ffi
@@ -95,7 +96,7 @@ def test_both_kernels_bin_as_searchsorted_does(rows):
     expected[:, 0] = MISSING
     for each in kernels.ON_HOST, kernels.IN_JAX:
         np.testing.assert_array_equal(
-            each.bin_rows([(values, np.arange(rows))], stack(columns)[0], rows), expected
+            each.bin_rows([(values, np.arange(rows))], stack(columns), rows), expected
         )
 
 

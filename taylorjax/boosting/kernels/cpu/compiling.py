@@ -1,4 +1,4 @@
-"""How Numba compiles and caches the CPU kernels, and how it reads `formulas`."""
+"""How Numba compiles and caches the CPU kernels, and how it reads `formulas` and `cuts`."""
 
 import functools
 import hashlib
@@ -14,17 +14,20 @@ import numba
 import numpy as np
 from numba.extending import overload, register_jitable
 
-from taylorjax.boosting.tree import formulas, layout
+from taylorjax.boosting.tree import cuts, formulas, layout
 
 # All that is compiled into a kernel.
-SOURCES = [*(Path(str(m.__file__)) for m in (formulas, layout)), *sorted(Path(__file__).parent.glob("*.py"))]
+SOURCES = [*(Path(str(m.__file__)) for m in (cuts, formulas, layout)), *sorted(Path(__file__).parent.glob("*.py"))]
 OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 _MAGIC = 1.5 * 2.0**52  # adding this leaves the nearest integer in a float's low bits
 _MAGIC_BITS = int(np.float64(_MAGIC).view(np.int64))
 
 scalar: ModuleType = formulas  # kernels call it by this name, with numbers in place of arrays
+choice: ModuleType = cuts  # likewise
 inner = register_jitable(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
+# For a hot loop that allocates nothing. Numba would otherwise count references to each array that it passes on.
+uncounted = register_jitable(_nrt=False, **OPTIONS)
 
 
 class Turn(NamedTuple):
@@ -85,6 +88,6 @@ def _teach(function: Callable, scalar_version: Callable) -> None:
 
 for _function, _scalar_version in _SCALAR_VERSIONS.items():
     _teach(_function, _scalar_version)
-for _, _function in inspect.getmembers(formulas, inspect.isfunction):
-    if _function not in _SCALAR_VERSIONS:
+for _function in [*vars(formulas).values(), *vars(cuts).values()]:
+    if inspect.isfunction(_function) and _function.__module__ != "typing" and _function not in _SCALAR_VERSIONS:
         inlined(_function)

@@ -7,13 +7,12 @@ the search for a cut can then work on many bins at once.
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 from numpy import ndarray
 
-from taylorjax.boosting.kernels.cpu.compiling import Turn, inlined, inner, scalar
+from taylorjax.boosting.kernels.cpu.compiling import Turn, choice, inlined, inner
 from taylorjax.boosting.kernels.cpu.intrinsics import add_word, prefetch, running_pairs
 from taylorjax.boosting.kernels.cpu.rows import SAMPLED, Sorted
-from taylorjax.boosting.tree.layout import BINS, MISSING, NO_SPLIT, Growth, Rules, Search
+from taylorjax.boosting.tree.layout import BINS, MISSING, Growth, Search
 
 U = np.uint64
 GROUP = 8  # columns in a word; their table fills the first-level cache
@@ -45,13 +44,6 @@ class _Scratch(NamedTuple):
     tables: ndarray
 
 
-@inlined
-def may_split(node: int, level: int, tree: Growth, rules: Rules) -> bool | Array:
-    """Whether the level above made or split this node, and it is heavy enough for two leaves."""
-    W = scalar.decode(tree.sums[node, 0], tree.sums[node, 1], rules.weight_bits)[2]
-    return (level == 0 or tree.column[node | ((1 << level) >> 1)] != NO_SPLIT) and 2 * rules.min_leaf <= W
-
-
 @inner
 def histograms(
     turn: Turn,
@@ -80,7 +72,7 @@ def histograms(
     first = (1 << level) >> 1
     costs, total = np.zeros(max(first, 1), np.int64), 0
     for parent in range(len(costs)):
-        if may_split(parent, level, tree, rules):  # the heavier of the pair
+        if choice.may_split(parent, level, tree, rules):  # the heavier of the pair
             costs[parent] = NODE_COST
             for spans in rows.spans:
                 costs[parent] += spans[SAMPLED, first + parent, 1] - spans[SAMPLED, first + parent, 0]

@@ -43,7 +43,7 @@ def start(
     for block in share(len(rows.order), turn):
         part = slice(block * size, (block + 1) * size)
         weights, order = sample[part], rows.order[block]
-        _encode(g[part], h[part], weights, coding, rows.coded[part].reshape(-1), sums[block])
+        encode(g[part], h[part], weights, coding, rows.coded[part].reshape(-1), sums[block])
         count, kept = len(weights), 0
         for i in range(count):
             kept += weights[i] > 0
@@ -63,7 +63,7 @@ def start(
 
 
 @inner
-def _encode(g: ndarray, h: ndarray, sample: ndarray, coding: Coding, out: ndarray, sums: ndarray) -> None:
+def encode(g: ndarray, h: ndarray, sample: ndarray, coding: Coding, out: ndarray, sums: ndarray) -> None:
     first_sum = second_sum = 0
     for i in range(len(g)):
         first, second = scalar.encode(g[i], h[i], sample[i], coding)

@@ -1,27 +1,16 @@
-"""The search of a level's histograms for each node's best split. What is best is `formulas`' business."""
+"""The search of a level's histograms for each node's best split. What is best is `tree.cuts`' business."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jax.typing import ArrayLike
 from numpy import ndarray
 
-from taylorjax.boosting.kernels.cpu.compiling import Turn, inlined, inner, scalar, share
-from taylorjax.boosting.kernels.cpu.histograms import add_histogram, may_split
-from taylorjax.boosting.tree.layout import BINS, MISSING, Growth, Rules, Search
+from taylorjax.boosting.kernels.cpu.compiling import Turn, choice, inlined, inner, scalar, share
+from taylorjax.boosting.kernels.cpu.histograms import add_histogram
+from taylorjax.boosting.tree.cuts import Node
+from taylorjax.boosting.tree.layout import BINS, MISSING, SET_BYTES, Growth, Search
 
 U = np.uint64
-
-
-class Node(NamedTuple):
-    G: float
-    H: float
-    W: float
-    lam: float
-    lower: ArrayLike
-    upper: ArrayLike
-    weight_bits: ArrayLike
-    min_leaf: ArrayLike
 
 
 class Scratch(NamedTuple):
@@ -29,80 +18,86 @@ class Scratch(NamedTuple):
     order: ndarray  # the categories present, by rank
     rank: ndarray
     running: ndarray  # their running sums in that order
+    place: ndarray  # of each bin in the order
+
+
+@inlined
+def new_scratch() -> Scratch:
+    order, running = np.empty(BINS, np.int64), np.empty((BINS, 2), np.int64)
+    return Scratch(np.empty((2, BINS)), order, np.empty(BINS), running, np.empty(BINS, np.int64))
 
 
 @inner
 def split(turn: Turn, search: Search, store: ndarray, tree: Growth, best: ndarray) -> None:
     """Stage 0 finds the best contrast of each node and column, and stage 1 makes each node's split."""
-    columns, rules, level = search
-    order, running = np.empty(BINS, np.int64), np.empty((BINS, 2), np.int64)
-    scratch = Scratch(np.empty((2, BINS)), order, np.empty(BINS), running)
+    (columns, rules, level), scratch = search, new_scratch()
     if turn.stage == 1:
-        for node in share(1 << level, turn):
-            if may_split(node, level, tree, rules):
-                _make_split(node, store[node], best[node], search, tree, scratch)
+        for index in share(1 << level, turn):
+            if choice.may_split(index, level, tree, rules):
+                column, top = first_best(best[index])
+                make_split(index, column, store[index, column], top, search, tree, scratch)
         return
     first, width = (1 << level) >> 1, store.shape[1]
     span = share(width, turn)
     for parent in range(max(first, 1)):
-        if not may_split(parent, level, tree, rules):
+        if not choice.may_split(parent, level, tree, rules):
             continue
-        heavy, light = _node(parent, tree, rules), _node(first + parent, tree, rules)
+        heavy, light = choice.node_at(parent, tree, rules), choice.node_at(first + parent, tree, rules)
         heavy_start = scalar.window_start(parent, level, rules)
         light_start = scalar.window_start(first + parent, level, rules)
-        both = level > 0 and may_split(first + parent, level, tree, rules)
+        both = level > 0 and choice.may_split(first + parent, level, tree, rules)
         for column in span:
             bins, unordered = columns.bin_count[column], columns.unordered[column]
             sign = rules.monotone[column]
             if level > 0:
                 add_histogram(store[parent, column], store[first + parent, column], bins, -1)
             for side in range(1 + both):
-                node, top = parent + side * first, 0.0
-                if scalar.in_window(column, light_start if side else heavy_start, rules):
+                index, top = parent + side * first, 0.0
+                if choice.may_use(index, column, light_start if side else heavy_start, tree, search):
                     own = light if side else heavy
-                    top = _search(store[node, column], bins, unordered, sign, own, scratch)[0]
-                best[node, column] = top
+                    top = try_column(store[index, column], bins, unordered, sign, own, scratch)[0]
+                best[index, column] = top
 
 
 @inlined
-def _node(node: int, tree: Growth, rules: Rules) -> Node:
-    G, H, W = scalar.decode(tree.sums[node, 0], tree.sums[node, 1], rules.weight_bits)
-    lam = scalar.penalty(H, W, rules)
-    return Node(G, H, W, lam, tree.lower[node], tree.upper[node], rules.weight_bits, rules.min_leaf)
+def first_best(contrasts: ndarray) -> tuple[int, float]:
+    """The place of the winner, and the greatest contrast."""
+    place, top = 0, 0.0
+    for contrast in contrasts:
+        top = max(top, contrast)
+    while not choice.is_best(contrasts[place], top):
+        place += 1
+    return place, top
 
 
 @inlined
-def _search(
+def try_column(
     histogram: ndarray, bins: int, unordered: bool, sign: int, node: Node, scratch: Scratch
 ) -> tuple[float, int]:
     """Fill `scratch.contrast`. Return its largest value and the number of cuts."""
     if unordered:
         cuts = _sort_categories(histogram, bins, node, scratch.order, scratch.rank, scratch.running)
-        return _try_cuts(scratch.running.reshape(-1), cuts, 0, 0, sign, node, scratch.contrast[0]), cuts
-    running, first, second = histogram.reshape(-1), histogram[MISSING, 0], histogram[MISSING, 1]
-    top = _try_cuts(running, bins, 0, 0, sign, node, scratch.contrast[0])
+        return try_cuts(scratch.running, cuts, 0, 0, sign, node, scratch.contrast[0]), cuts
+    first, second = histogram[MISSING, 0], histogram[MISSING, 1]
+    top = try_cuts(histogram, bins, 0, 0, sign, node, scratch.contrast[0])
     if second != 0:
-        top = max(top, _try_cuts(running, bins, first, second, sign, node, scratch.contrast[1]))
+        top = max(top, try_cuts(histogram, bins, first, second, sign, node, scratch.contrast[1]))
     return top, bins
 
 
 @inner
-def _try_cuts(
-    running: ndarray, cuts: int, first: int, second: int, sign: int, node: Node, out: ndarray
-) -> float:
-    G, H, W, lam, lower, upper, weight_bits, min_leaf = node
+def try_cuts(running: ndarray, cuts: int, first: int, second: int, sign: int, node: Node, out: ndarray) -> float:
+    """Each cut's left side has its pair of `running` sums, plus the pair `first` and `second`."""
     # Floats that are not negative order as their bits do, and an integer maximum vectorises.
-    top = np.int64(0)
+    top, sums = np.int64(0), running.flat
     for cut in range(cuts):
-        GL, HL, WL = scalar.decode(running[U(2 * cut)] + first, running[U(2 * cut + 1)] + second, weight_bits)
-        contrast = scalar.contrast(GL, HL, WL, G, H, W, lam, min_leaf)
+        contrast = choice.contrast(sums[U(2 * cut)] + first, sums[U(2 * cut + 1)] + second, node)
         out[U(cut)] = contrast
         top = max(top, np.float64(contrast).view(np.int64))
     if sign != 0:
         top = np.int64(0)
         for cut in range(cuts):
-            GL, HL, WL = scalar.decode(running[2 * cut] + first, running[2 * cut + 1] + second, weight_bits)
-            out[cut] *= scalar.respects(sign, GL, HL, G, H, lam, lower, upper)
+            out[cut] *= choice.is_monotone(sign, sums[2 * cut] + first, sums[2 * cut + 1] + second, node)
             top = max(top, np.float64(out[cut]).view(np.int64))
     return np.int64(top).view(np.float64)
 
@@ -123,10 +118,9 @@ def _sort_categories(
     for index in range(bins + 1):
         category = index if index < bins else MISSING
         first, second = _own_sums(histogram, category)
-        if second == 0:
+        key, place = choice.rank(first, second, node), present
+        if key == np.inf:
             continue
-        Gc, Hc, _ = scalar.decode(first, second, node.weight_bits)
-        key, place = scalar.category_rank(Gc, Hc, node.G, node.H, node.lam), present
         while place > 0 and rank[U(place - 1)] > key:
             rank[U(place)], order[U(place)] = rank[U(place - 1)], order[U(place - 1)]
             place -= 1
@@ -141,42 +135,37 @@ def _sort_categories(
 
 
 @inner
-def _make_split(
-    index: int, histograms: ndarray, best: ndarray, search: Search, tree: Growth, scratch: Scratch
+def make_split(
+    index: int, column: int, histogram: ndarray, top: float, search: Search, tree: Growth, scratch: Scratch
 ) -> None:
+    """Split a node at the column's first cut that ties with `top`, if that gains anything."""
     columns, rules, level = search
-    node, top = _node(index, tree, rules), 0.0
-    for contrast in best:
-        top = max(top, contrast)
-    gain = scalar.gain(top, node.G, node.H, node.lam)
-    if not gain > scalar.rounding_gain(node.G, node.H, node.W, rules):
+    node, new, unordered = choice.node_at(index, tree, rules), index + (1 << level), columns.unordered[column]
+    gain = choice.gain(top, node, rules)
+    if gain == 0:
         return
-    column = 0
-    while best[column] < top * scalar.TIE:
-        column += 1
-    histogram, unordered = histograms[column], columns.unordered[column]
-    cuts = _search(histogram, columns.bin_count[column], unordered, rules.monotone[column], node, scratch)[1]
-    missing_left = cut = 0
-    while scratch.contrast[missing_left, cut] < top * scalar.TIE:
-        missing_left, cut = (1, 0) if cut + 1 == cuts else (missing_left, cut + 1)
+    cuts = try_column(histogram, columns.bin_count[column], unordered, rules.monotone[column], node, scratch)[1]
+    side = place = 0
+    while not choice.is_best(scratch.contrast[side, place], top):
+        side, place = (1, 0) if place + 1 == cuts else (side, place + 1)
 
     running = scratch.running if unordered else histogram
-    first = running[cut, 0] + missing_left * histogram[MISSING, 0]
-    second = running[cut, 1] + missing_left * histogram[MISSING, 1]
-    moves_left = scalar.moves_left(scalar.decode(first, second, node.weight_bits)[2], node.W)
-    if not moves_left:
-        first, second = tree.sums[index, 0] - first, tree.sums[index, 1] - second
-    new = index + (1 << level)
+    left = running[place, 0] + side * histogram[MISSING, 0], running[place, 1] + side * histogram[MISSING, 1]
+    moves_left = choice.moves_left(left[0], left[1], node)
+    cut = choice.Cut(place, side == 1, moves_left, unordered, columns.has_missing[column])
     tree.column[new], tree.gain[new] = column, gain
-    tree.sums[new, 0], tree.sums[new, 1] = first, second
-    tree.sums[index, 0] -= first
-    tree.sums[index, 1] -= second
+    for k in range(2):
+        tree.sums[new, k] = choice.moved(left[k], tree.sums[index, k], cut)
+        tree.sums[index, k] -= tree.sums[new, k]
 
-    moves = tree.moves[new]
-    for place in range(
-        0 if moves_left else cut + 1, cut + 1 if moves_left else cuts if unordered else MISSING
-    ):
-        moved = scratch.order[place] if unordered else place
-        moves[moved >> 3] |= 1 << (moved & 7)
-    if not unordered and columns.has_missing[column] and (missing_left == 1) == moves_left:
-        moves[MISSING >> 3] |= 1 << (MISSING & 7)
+    places, moves = scratch.place, tree.moves[new]
+    for number in range(BINS):
+        places[number] = BINS if unordered else number
+    for each in range(cuts if unordered else 0):
+        places[scratch.order[each]] = each
+    for byte in range(SET_BYTES):
+        bits = 0
+        for bit in range(8):
+            number = 8 * byte + bit
+            bits |= choice.bin_moves(number, places[U(number)], places[U(number)] < BINS, cut) << bit
+        moves[byte] = bits

@@ -1,16 +1,18 @@
 """Scoring rows with finished trees."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from taylorjax.boosting.kernels.cpu.binning import Flat, bin_column, flattened, index_edges
+from taylorjax.boosting.kernels.cpu.cells import Cells, bin_cells
 from taylorjax.boosting.kernels.cpu.compiling import inlined, threadable
 from taylorjax.boosting.kernels.cpu.threads import in_threads
 from taylorjax.boosting.tree.layout import BINS, NO_SPLIT, Binning, Trees
 from taylorjax.boosting.tree.protocol import Scorer
+from taylorjax.inputs.tables.table import is_sparse
 
 U = np.uint64
 BLOCK = 1024
@@ -38,10 +40,13 @@ def scorer(binning: Binning, trees: Trees, start: ndarray) -> Scorer:
     _find_ranges(walk)
     arrays = tuple(binning), tuple(walk)  # Numba is many times slower to take in a named tuple
 
-    def score(values: ndarray, trees: int) -> ndarray:
-        scores = np.repeat(start[:, None], len(values), axis=1)
-        work = functools.partial(_score_rows, flattened(values), *arrays, trees, scores)
-        in_threads(work, len(values), trees + 4 * len(binning.feature))
+    def score(values: Any, trees: int) -> ndarray:
+        scores = np.repeat(start[:, None], rows := values.shape[0], axis=1)
+        if is_sparse(values):
+            work = functools.partial(_score_cells, bin_cells(values, binning, rows), arrays[1], trees, scores)
+        else:
+            work = functools.partial(_score_rows, flattened(values), *arrays, trees, scores)
+        in_threads(work, rows, trees + (0 if is_sparse(values) else 4 * len(binning.feature)))
         return scores
 
     return score
@@ -77,23 +82,49 @@ def _find_ranges(walk: Walk) -> None:
 def _score_rows(
     table: Flat, bins_of: tuple, walk: tuple, trees: int, scores: ndarray, start: int, stop: int
 ) -> None:
-    binning, (column, moves, value, shift, limit, depth, by_ranges) = Binning(*bins_of), walk
-    size = min(BLOCK, stop - start)
-    bins = np.zeros((max(len(binning.feature), 1), size), np.uint8)
-    narrow, wide = np.empty(size, np.uint8), np.empty(size, np.uint16)
+    binning = Binning(*bins_of)
+    bins = np.zeros((max(len(binning.feature), 1), min(BLOCK, stop - start)), np.uint8)
     index = index_edges(binning.edges, stop - start)
     for begin in range(start, stop, BLOCK):
         rows = np.arange(begin, min(begin + BLOCK, stop))
         for c in range(len(binning.feature)):
             bin_column(table, rows, binning, index, c, bins[c])
-        for t in range(trees):
-            out = scores[t % len(scores)][begin : begin + len(rows)]
-            if by_ranges[t] and len(rows) >= 64:
-                _walk_ranges(bins, column[t], shift[t], limit[t], depth[t], narrow[: len(rows)])
-                _add_leaves(value[t], narrow, out)
-            else:
-                _walk_sets(bins, column[t], moves[t], depth[t], wide[: len(rows)])
-                _add_leaves(value[t], wide, out)
+        _add_trees(bins, walk, trees, scores, begin, len(rows))
+
+
+@threadable
+def _score_cells(cells: Cells, walk: tuple, trees: int, scores: ndarray, start: int, stop: int) -> None:
+    """A block of rows holds the usual bins, and only its own cells are written and taken back."""
+    (usual, ends, row, number, _), width = cells, len(cells.usual)
+    bins, first, last = np.zeros((max(width, 1), min(BLOCK, stop - start)), np.uint8), ends.copy(), ends.copy()
+    for c in range(width):
+        bins[c] = usual[c]
+        first[c] = last[c] = ends[c] + np.searchsorted(row[ends[c] : ends[c + 1]], start)
+    for begin in range(start, stop, BLOCK):
+        end = min(begin + BLOCK, stop)
+        for c in range(width):
+            for i in range(first[c], last[c]):
+                bins[c, row[i] - begin + BLOCK] = usual[c]
+            first[c] = i = last[c]
+            while i < ends[c + 1] and row[i] < end:
+                bins[c, row[i] - begin] = number[i]
+                i += 1
+            last[c] = i
+        _add_trees(bins, walk, trees, scores, begin, end - begin)
+
+
+@inlined
+def _add_trees(bins: ndarray, walk: tuple, trees: int, scores: ndarray, begin: int, rows: int) -> None:
+    column, moves, value, shift, limit, depth, by_ranges = walk
+    narrow, wide = np.empty(rows, np.uint8), np.empty(rows, np.uint16)
+    for t in range(trees):
+        out = scores[t % len(scores)][begin : begin + rows]
+        if by_ranges[t] and rows >= 64:
+            _walk_ranges(bins, column[t], shift[t], limit[t], depth[t], narrow)
+            _add_leaves(value[t], narrow, out)
+        else:
+            _walk_sets(bins, column[t], moves[t], depth[t], wide)
+            _add_leaves(value[t], wide, out)
 
 
 @inlined
