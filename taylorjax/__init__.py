@@ -10,6 +10,7 @@ import jax
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
+from taylorjax import forks as _forks  # noqa: F401  (it has to see every fork)
 from taylorjax import losses as losses
 
 # It adds to the key of all JAX's caches. Loaded during a user's first `jit`, it would make that compile twice.

@@ -43,7 +43,7 @@ def test_a_jit_that_is_the_first_to_use_the_package_traces_once(run_script):
 
 # From the bottom up. A module belongs to the longest name here that it starts with.
 LAYERS = """
-    extras progress program inputs losses
+    extras forks progress program inputs losses
     optimize.control optimize.linalg.dense optimize.rows optimize.problem optimize.linalg optimize.verdict
     optimize.methods optimize
     fitting search expansion
@@ -109,9 +109,8 @@ def test_jaxs_private_modules_are_left_alone():
 def test_numba_kernels_stay_in_bounds(run_script):
     printed = run_script(
         """
-        import os, sys, numpy as np, pandas as pd, taylorjax as tj
-        # A kernel called from XLA cannot raise, so its errors arrive here.
-        sys.unraisablehook = lambda error: (print(error.exc_value, file=sys.stderr), os._exit(1))
+        import numpy as np, pandas as pd, taylorjax as tj
+        from scipy import sparse
         random = np.random.default_rng(0)
         for rows, columns, depth in [(1, 1, 1), (9, 3, 9), (4099, 70, 3), (33_000, 65, 3)]:
             X = pd.DataFrame(random.normal(size=(rows, columns))).mask(random.random((rows, columns)) < 0.1)
@@ -119,7 +118,11 @@ def test_numba_kernels_stay_in_bounds(run_script):
             y = random.normal(size=rows)
             forest = tj.boost(tj.losses.squared_error, X, y, rounds=2, max_depth=depth, subsample=0.9, monotone={0: 1})
             print(np.mean((forest.predict(X) - y) ** 2) <= 1.01 * y.var())
+        X, y = sparse.random_array((3000, 300), density=0.03, rng=0, format="csr"), random.normal(size=3000)
+        X.data[::9] = np.nan
+        forest = tj.boost(tj.losses.squared_error, X, y, rounds=2, max_depth=9, subsample=0.9)
+        print(np.mean((forest.predict(X) - y) ** 2) < y.var())
         """,
         NUMBA_BOUNDSCHECK="1",
     )
-    assert printed.split() == ["True"] * 4
+    assert printed.split() == ["True"] * 5

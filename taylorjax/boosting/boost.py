@@ -117,8 +117,19 @@ def boost(
             if isinstance(each, Loss):
                 _check_needs(each, given, len(labels), cluster)
         _refuse_for_coupled(loss, options, shared)
-        needed = [loss.outputs(loss.observed(each.y)) if callable(loss.outputs) else loss.outputs for each in given]
-    if len(set(cluster.exchange((options, len(given), share, len(masks), len(labels), not metric, not callback)))) > 1:
+        needed = [
+            loss.outputs(loss.observed(each.y)) if callable(loss.outputs) else loss.outputs for each in given
+        ]
+    if (
+        len(
+            set(
+                cluster.exchange(
+                    (options, len(given), share, len(masks), len(labels), metric is None, callback is None)
+                )
+            )
+        )
+        > 1
+    ):
         raise ValueError("every process must call boost with the same options")
     if outputs == 1 and not earlier:
         check_class_codes(loss, given[0].y, cluster)
@@ -151,11 +162,14 @@ def boost(
 
 def _read_data(data: tuple, validation: Any) -> tuple[list[Given], list, float | None, Masks]:
     """The training rows and any given for validation; their groups; the share of rows to hold out; and any splits."""
-    given, labels, share, masks = [], [], None, []
+    labels: list[tuple[np.ndarray, list[str]]] = []
+    given, share, masks = [], None, []
 
     def read(prefix: str, X: object, y: object, weights: object = None, groups: object = None) -> None:
         given.append(read_given(X, y, weights, prefix))
-        check_same_order({f"{prefix}X": X, f"{prefix}y": y, f"{prefix}weights": weights, f"{prefix}groups": groups})
+        check_same_order(
+            {f"{prefix}X": X, f"{prefix}y": y, f"{prefix}weights": weights, f"{prefix}groups": groups}
+        )
         if groups is not None:
             if len(labels) < len(given) - 1:
                 raise ValueError("the validation rows have groups, but the training rows have none")

@@ -14,8 +14,9 @@ from taylorjax.boosting.judge.refitting import fit_judged, fit_learnt, scorer
 from taylorjax.boosting.judge.selection import Course, follow
 from taylorjax.boosting.judge.splits import Masks, choose_splits
 from taylorjax.boosting.judge.watch import History, Watch
-from taylorjax.boosting.model.assembly import assemble, no_trees
+from taylorjax.boosting.model.assembly import assemble
 from taylorjax.boosting.model.forest import Forest
+from taylorjax.boosting.model.nodes import no_trees
 from taylorjax.boosting.train.preparation import begin, evaluated
 from taylorjax.boosting.train.start import find_start
 from taylorjax.boosting.train.surface import Setup, Surface, place
@@ -113,13 +114,19 @@ def _checked_gradients(surface: Surface, constant: np.ndarray, wanted: bool) -> 
             raise ValueError("the loss has no gradient on any row, as when it counts errors; smooth it")
         widths = [column.shape[-1] for column in jax.tree.leaves(surface.parts[0].y) if column.ndim > 1]
         if len(constant) == 1 and widths:
-            raise ValueError(f"the loss ignores F, which is one number. For a vector, pass outputs={widths[0]}")
+            raise ValueError(
+                f"the loss ignores F, which is one number. For a vector, pass outputs={widths[0]}"
+            )
     return [surface.of_part(scores.g, index) for index in range(len(surface.parts))] if wanted else None
 
 
-def _fit_plainly(setup: Setup, run: Trainer, earlier: Forest, rounds: int, watch: Watch) -> tuple[Forest, History]:
-    watched = setup.data.parts[-1:] if watch.metric else []
-    course = Course(setup, [run], watch, watch.gauges(setup, watched, [scorer(setup, earlier)(part) for part in watched]))
+def _fit_plainly(
+    setup: Setup, run: Trainer, earlier: Forest, rounds: int, watch: Watch
+) -> tuple[Forest, History]:
+    watched = setup.data.parts[-1:] if watch.metric is not None else []
+    course = Course(
+        setup, [run], watch, watch.gauges(setup, watched, [scorer(setup, earlier)(part) for part in watched])
+    )
     rounds, nothing = follow(run, rounds, course).rounds, np.zeros(earlier.outputs)
     draft = run.draft(rounds)._replace(constant=nothing)  # the run's constant is the forest's start
     return assemble(earlier, [draft], rounds, nothing), course.history()

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from taylorjax.boosting.train.criterion import Criterion, trace_loss
+from taylorjax.boosting.train.group_objective import GroupObjective
 from taylorjax.boosting.train.grouping import NEEDS_GROUPS, check_padding, group_objective
-from taylorjax.boosting.train.objective import GroupObjective
 from taylorjax.inputs.cluster import choose_cluster
 from taylorjax.inputs.groups import read_groups
 from taylorjax.inputs.tables.targets import read_target, rows_of

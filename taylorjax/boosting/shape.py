@@ -70,9 +70,15 @@ def _sets(interactions: Any, schema: Schema) -> np.ndarray:
     if interactions is None:
         return np.ones((len(schema.features), 1), np.int64)
     if not (is_list(interactions) and all(map(is_list, interactions := list(interactions)))):
-        raise ValueError(f"interactions must be lists of columns, such as [['a', 'b'], ['c']], not {interactions!r}")
+        raise ValueError(
+            f"interactions must be lists of columns, such as [['a', 'b'], ['c']], not {interactions!r}"
+        )
     # A feature may always interact with itself, so a set of one says nothing.
-    sets = [s for s in ({_position(key, schema, "interactions") for key in each} for each in interactions) if len(s) > 1]
+    sets = [
+        s
+        for s in ({_position(key, schema, "interactions") for key in each} for each in interactions)
+        if len(s) > 1
+    ]
     if len(sets) > MAX_SETS:
         raise ValueError(f"interactions has {len(sets):,} sets of several columns; the limit is {MAX_SETS:,}")
     bits = np.zeros((len(schema.features), max(1, -(-len(sets) // 64))), np.uint64)

@@ -15,7 +15,7 @@ from taylorjax.boosting.boost import boost
 from taylorjax.boosting.data.folds import is_index_list
 from taylorjax.inputs.devices import read_devices
 from taylorjax.inputs.tables.row_order import check_same_order
-from taylorjax.inputs.tables.table import named_columns
+from taylorjax.inputs.tables.table import is_sparse, named_columns
 from taylorjax.losses.loss import Loss
 
 
@@ -40,6 +40,9 @@ class BoostingEstimator(BaseEstimator):
         devices: Any = None,
         max_rounds: int | None = None,
         shared: Any = None,
+        interactions: Any = None,
+        metric: Callable | None = None,
+        callback: Callable | None = None,
     ) -> None:
         self.loss = loss
         self.outputs = outputs
@@ -58,6 +61,9 @@ class BoostingEstimator(BaseEstimator):
         self.devices = devices
         self.max_rounds = max_rounds
         self.shared = shared
+        self.interactions = interactions
+        self.metric = metric
+        self.callback = callback
 
     @property
     def feature_importances_(self) -> np.ndarray:
@@ -71,13 +77,13 @@ class BoostingEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def __sklearn_clone__(self) -> Self:
-        # JAX's devices cannot be copied, and need not be.
-        bare = copy.copy(self).set_params(devices=None)
-        return BaseEstimator.__sklearn_clone__(bare).set_params(devices=self.devices)
+        # JAX's devices cannot be copied, and a copy of a callback would keep what it sees to itself.
+        bare = copy.copy(self).set_params(devices=None, callback=None)
+        return BaseEstimator.__sklearn_clone__(bare).set_params(devices=self.devices, callback=self.callback)
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
@@ -95,7 +101,7 @@ class BoostingEstimator(BaseEstimator):
         super().__setstate__(state)
 
     def _boost(self, loss: Loss, train: tuple, held: tuple, read_y: Callable, **changes: object) -> None:
-        """`train` and `held` are X, y and the weights, as they were given."""
+        """`train` and `held` are X, y, the weights and the groups, as they were given."""
         options = self.get_params(deep=False) | {"loss": loss} | changes
         seed = options.pop("random_state")
         if not isinstance(seed, numbers.Integral):
@@ -105,14 +111,16 @@ class BoostingEstimator(BaseEstimator):
                 "pass validation rows as fit(X, y, X_val=..., y_val=...). As an option they would skip the "
                 "steps of a Pipeline, which can transform X_val"
             )
-        check_same_order(dict(zip(("X", "y", "sample_weight"), train, strict=True)))
+        check_same_order(dict(zip(("X", "y", "sample_weight", "groups"), train, strict=True)))
         if any(part is not None for part in held):
             if held[0] is None or held[1] is None or self.validation is not None:
                 raise ValueError("X_val and y_val go together, and in place of the option validation")
-            check_same_order(dict(zip(("X_val", "y_val", "sample_weight_val"), held, strict=True)))
-            options["validation"] = _as_table(held[0], fewest=1), read_y(held[1]), held[2]
+            check_same_order(
+                dict(zip(("X_val", "y_val", "sample_weight_val", "groups_val"), held, strict=True))
+            )
+            options["validation"] = _as_table(held[0], fewest=1), read_y(held[1]), *held[2:]
         X = _as_table(train[0], fewest=1)
-        self.forest_ = boost(X=X, y=read_y(train[1]), weights=train[2], seed=seed, **options)
+        self.forest_ = boost(X=X, y=read_y(train[1]), weights=train[2], groups=train[3], seed=seed, **options)
         self.loss_ = loss
         self.n_features_in_ = len(self.forest_.feature_names)
         self.__dict__.pop("feature_names_in_", None)
@@ -123,7 +131,7 @@ class BoostingEstimator(BaseEstimator):
         """X, checked. The forest finds named columns by name, so their order and any others do not matter."""
         check_is_fitted(self)
         X = _as_table(X, fewest=0)
-        if isinstance(X, np.ndarray) and X.ndim == 2 and X.shape[1] != self.n_features_in_:
+        if (isinstance(X, np.ndarray) or is_sparse(X)) and X.ndim == 2 and X.shape[1] != self.n_features_in_:
             validate_data(self, X, reset=False, skip_check_array=True)  # raises, in scikit-learn's words
         return X
 
@@ -133,10 +141,12 @@ class BoostingEstimator(BaseEstimator):
 
 
 def _as_table(X: Any, fewest: int) -> Any:
-    """Frames stay as they are, with their categories. Anything else must be a dense matrix."""
+    """Frames stay as they are, with their categories. Anything else must be a matrix."""
     is_matrix = isinstance(X, np.ndarray | jax.Array) and X.ndim == 2 and X.size > 0
     if is_matrix or named_columns(X) is not None:
         return X
     mixed = isinstance(X, list | tuple)  # NumPy would turn the numbers beside a label into text
     X = np.array(X, dtype=object) if mixed else X
-    return check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=fewest, input_name="X")
+    return check_array(
+        X, "csr", dtype=None, ensure_all_finite=False, ensure_min_samples=fewest, input_name="X"
+    )

@@ -7,6 +7,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import column_or_1d
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
@@ -16,6 +17,7 @@ from taylorjax.estimators import probabilities
 from taylorjax.estimators.base import BoostingEstimator
 from taylorjax.inputs.tables.columns import as_numbers, as_series, read_column
 from taylorjax.inputs.tables.row_order import check_same_order
+from taylorjax.inputs.tables.table import named_columns
 from taylorjax.losses.loss import Loss, as_loss
 
 _FOCAL = losses.focal().function.function  # type: ignore[attr-defined]
@@ -41,30 +43,35 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: ArrayLike | None = None,
+        groups_val: Any = None,
     ) -> Self:
         """Validation rows, if given, choose the number of rounds and are never trained on."""
         self._require_y(y)
-        classes, codes = np.unique(_as_labels(y), return_inverse=True)
+        classes, codes = np.unique(_as_labels(_without_offset(y)[0]), return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y must have two classes or more, but has {len(classes)} class(es)")
         loss = losses.log_loss if self.loss is None else as_loss(self.loss)
         if len(classes) > 2 and loss == losses.log_loss:
             loss = losses.softmax
+        if _without_offset(y)[1] is not None and not loss.takes_offset:
+            raise ValueError(
+                "y has an offset, so the loss must be built in or tj.losses.Loss(fn, takes_offset=True)"
+            )
         if len(classes) > 2 and loss.link == "logit":
             raise ValueError(f"{loss} is for two classes, but y has {len(classes)}")
         outputs = len(classes) if len(classes) > 2 or loss.link == "softmax" else 1
         if self.outputs not in (1, len(classes)):
             raise ValueError(f"outputs is {self.outputs!r}, but y has {len(classes)} classes")
 
-        def read_y(held: Any) -> np.ndarray:
-            if held is y:
-                return codes
-            if len(unknown := np.setdiff1d(held := _as_labels(held), classes)):
+        def read_y(given: Any) -> Any:
+            labels, offset = _without_offset(given)
+            if given is not y and len(unknown := np.setdiff1d(labels := _as_labels(labels), classes)):
                 raise ValueError(f"the validation y has labels that y lacks: {unknown.tolist()}")
-            return np.searchsorted(classes, held)
+            places = codes if given is y else np.searchsorted(classes, labels)
+            return places if offset is None else {"y": places, "offset": offset}
 
-        given = (X, y, sample_weight), (X_val, y_val, sample_weight_val)
-        self._boost(loss, *given, read_y, outputs=max(outputs, self.outputs), groups=groups)
+        given = (X, y, sample_weight, groups), (X_val, y_val, sample_weight_val, groups_val)
+        self._boost(loss, *given, read_y, outputs=max(outputs, self.outputs))
         self.classes_ = classes
         self._has_probabilities = _gives_probabilities(loss, len(classes), self.forest_.outputs)
         return self
@@ -72,7 +79,8 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
     def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
         """The share of rows that are classified rightly."""
         check_same_order({"X": X, "y": y, "sample_weight": sample_weight})
-        return super().score(X, _as_labels(y), sample_weight)
+        labels, offset = _without_offset(y)
+        return accuracy_score(_as_labels(labels), self.predict(X, offset), sample_weight=sample_weight)
 
     def _offers_probabilities(self) -> bool:
         if hasattr(self, "_has_probabilities"):
@@ -89,35 +97,35 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
             )
         return True
 
-    def predict(self, X: Any) -> np.ndarray:
-        decision = self.decision_function(X)
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        decision = self.decision_function(X, offset)
         return self.classes_[decision.argmax(1) if decision.ndim > 1 else (decision > 0).astype(int)]
 
     @available_if(_offers_probabilities)
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
         """The probability of each of `classes_`, through the loss's link or else as its gradients imply."""
         X = self._table(X)
         if _link_gives_probabilities(self.loss_):
-            p = np.asarray(self.forest_.predict_response(X))
+            p = np.asarray(self.forest_.predict_response(X, offset=offset))
             return p if p.ndim > 1 else np.stack([1 - p, p], axis=1)
-        return probabilities.implied_probabilities(self.loss_, self._scores(X), len(self.classes_))
+        return probabilities.implied_probabilities(self.loss_, self._scores(X, offset), len(self.classes_))
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
         """Log-odds for two classes, and otherwise log-probabilities up to a constant.
 
         For a loss that implies no probabilities, minus each class's loss stands in for its log-probability.
         """
         X = self._table(X)
         if _link_gives_probabilities(self.loss_) or self.loss_.couples_rows:
-            decision = self._scores(X)
+            decision = self._scores(X, offset)
         elif self._has_probabilities:
-            decision = np.log(self.predict_proba(X).clip(np.finfo(float).tiny))
+            decision = np.log(self.predict_proba(X, offset).clip(np.finfo(float).tiny))
         else:
-            decision = -probabilities.class_losses(self.loss_, self._scores(X), len(self.classes_))
+            decision = -probabilities.class_losses(self.loss_, self._scores(X, offset), len(self.classes_))
         return decision[:, 1] - decision[:, 0] if decision.shape[1:] == (2,) else decision
 
-    def _scores(self, X: Any) -> np.ndarray:
-        return np.asarray(self.forest_.predict(X))
+    def _scores(self, X: Any, offset: Any) -> np.ndarray:
+        return np.asarray(self.forest_.predict(X, offset=offset))
 
 
 def _link_gives_probabilities(loss: Loss) -> bool:
@@ -128,6 +136,15 @@ def _gives_probabilities(loss: Loss, classes: int, outputs: int) -> bool:
     if _link_gives_probabilities(loss):
         return True
     return not (loss.couples_rows or probabilities.is_piecewise_linear(loss, classes, outputs))
+
+
+def _without_offset(y: Any) -> tuple[Any, Any]:
+    """The labels, and the column "offset" if y has one beside them."""
+    columns = named_columns(y) or {}
+    if len(columns) != 2 or "offset" not in columns:
+        return y, None
+    offset = columns.pop("offset")
+    return columns.popitem()[1], offset
 
 
 def _as_labels(y: Any) -> np.ndarray:

@@ -123,9 +123,10 @@ def _cox(sets: dict[str, Array], F: Array, efron: bool) -> Array:
 
 
 def _ranking(y: Array, F: Array, present: Array) -> Array:
-    """The cross-entropy of a group's softmax against its shares of the gain 2^y − 1."""
+    """The cross-entropy of a group's softmax against its gains 2^y − 1."""
     gain, fixed = jnp.where(present, jnp.exp2(y) - 1, 0), jax.lax.stop_gradient
-    shares = gain / jnp.where(gain.sum() > 0, gain.sum(), 1)
+    # NDCG divides by the ideal DCG, which lies between the greatest gain and their sum. This needs no sort.
+    shares = gain / jnp.where(gain.sum() > 0, jnp.sqrt(gain.sum() * gain.max()), 1)
     F = F - fixed(F.max())
     odds = jnp.where(present, jnp.exp(F), 0)
     # The log of the total, expanded in each row's own score alone: the same g and h, in one pass.
@@ -143,10 +144,15 @@ poisson = _built_in(_poisson, "log", 1, observations.check_amounts)
 gamma = _built_in(_gamma, "log", 1, observations.check_positive)
 normal = _built_in(_normal, "location_scale", 2)
 negative_binomial = _built_in(_negative_binomial, "log", 2, observations.check_amounts)
-cox = _built_in(With(_cox, True), "log", 1, observations.check_survival, couples_rows=True, prepare=_risk_sets)
+cox = _built_in(
+    With(_cox, True), "log", 1, observations.check_survival, couples_rows=True, prepare=_risk_sets
+)
 cox_breslow = dataclasses.replace(cox, function=With(_cox, False))
 ranking = dataclasses.replace(
-    grouped(_ranking, "identity", diagonal=True), outputs=1, check=observations.check_grades, takes_offset=True
+    grouped(_ranking, "identity", diagonal=True),
+    outputs=1,
+    check=observations.check_grades,
+    takes_offset=True,
 )
 
 

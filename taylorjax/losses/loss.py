@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-type Function = Callable[..., Array]  # of y, which is an array or a dict of them; F; and for a group, `present`
+type Function = Callable[
+    ..., Array
+]  # of y, which is an array or a dict of them; F; and for a group, `present`
 LINKS: dict[str, Callable] = {
     # Each turns scores into responses, with NumPy or jax.numpy as `xp`.
     "identity": lambda xp, F: F,
@@ -98,7 +100,11 @@ class Loss:
     def prepared(self, y: Any) -> Any:
         if not self.prepare:
             return y
-        return self.prepare(self.observed(y)) | {"offset": y["offset"]} if self.has_offset(y) else self.prepare(y)
+        return (
+            self.prepare(self.observed(y)) | {"offset": y["offset"]}
+            if self.has_offset(y)
+            else self.prepare(y)
+        )
 
     def of_prepared(self, y: Any, F: Array, *present: Array) -> Array:
         F = with_offset(F, y["offset"], self.link) if self.has_offset(y) else F

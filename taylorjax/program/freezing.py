@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
+from taylorjax.forks import refuse_if_forked
 from taylorjax.program.freshness import new_state, state_of, surroundings, tracing_in
 from taylorjax.program.keys import Structure, array_key, lowered_key, structure_of
 from taylorjax.program.tracing import is_traced, is_tracer
@@ -129,6 +130,7 @@ def freeze(fn: Callable, *examples: object, source: Callable | None = None, data
 
     If `fn` only wraps the user's function, `source` is that function and `data` what else it is given.
     """
+    refuse_if_forked()
     source = source or fn
     code = getattr(source, "__code__", None) or getattr(type(source).__call__, "__code__", None)
     if code not in _nesting:

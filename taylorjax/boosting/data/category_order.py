@@ -16,8 +16,8 @@ from taylorjax.boosting.data.bins import (
     evidence,
     in_edge_sample,
 )
-from taylorjax.boosting.data.edges import quantile_edges
 from taylorjax.boosting.data.dataset import Dataset
+from taylorjax.boosting.data.edges import quantile_edges
 from taylorjax.boosting.data.folds import fold_of
 from taylorjax.boosting.tree.layout import MISSING
 from taylorjax.inputs.cluster import Cluster

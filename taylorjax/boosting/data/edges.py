@@ -74,7 +74,9 @@ def sparse_edges(
     return list(itertools.chain(*kernels.in_threads(edges_of, len(blocks), 10 * _BLOCK_CELLS)))
 
 
-def _block_edges(sample: "csc_array", weight: np.ndarray, low: np.ndarray, high: np.ndarray) -> list[np.ndarray]:
+def _block_edges(
+    sample: "csc_array", weight: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> list[np.ndarray]:
     """Columns with a bin for every value are done all at once."""
     (rows, width), ends = sample.shape, sample.indptr
     stored, every = np.diff(ends), np.arange(width)

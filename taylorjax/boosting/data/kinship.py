@@ -40,10 +40,14 @@ def check_whole_groups(data: Dataset) -> None:
         keys, first, places = np.unique(part.units, return_index=True, return_inverse=True)
         (keys,), weight = data.cluster.gather(keys), part.take(part.weight)
         if len(np.unique(keys)) < len(keys):
-            raise ValueError("a group has rows in several processes; for a loss by group, give each group to one")
+            raise ValueError(
+                "a group has rows in several processes; for a loss by group, give each group to one"
+            )
         with data.cluster.failing_together():
             for row in part.rows[weight != weight[first][places]][:1]:
-                raise ValueError(f"row {row} has another weight than its group; a loss by group weighs whole groups")
+                raise ValueError(
+                    f"row {row} has another weight than its group; a loss by group weighs whole groups"
+                )
 
 
 def with_kinship(data: Dataset, features: np.ndarray, targets: np.ndarray) -> Dataset:
@@ -86,7 +90,9 @@ def _cells_generalise(data: Dataset, cells: int, rows: int) -> bool:
 
 def fingerprints(part: Part) -> tuple[np.ndarray, np.ndarray]:
     """A hash of each row's features, and one of its target."""
-    y = np.hstack([column.reshape(len(column), math.prod(column.shape[1:])) for column in jax.tree.leaves(part.y)])
+    y = np.hstack(
+        [column.reshape(len(column), math.prod(column.shape[1:])) for column in jax.tree.leaves(part.y)]
+    )
     return part.take(_hashed(part.values)), part.take(_hashed(y))
 
 
@@ -106,7 +112,7 @@ def holds_learnt_rows(remembered: np.ndarray, data: Dataset, features: np.ndarra
     def are_among(hashes: np.ndarray) -> bool:
         return bool(np.mean(data.cluster.total(1 * np.isin(remembered, _short(hashes))) > 0) > _MOST)
 
-    return are_among(features) or (not data.schema.absent and are_among(_as_in_version_2(data.parts[0])))
+    return are_among(features) or (not data.schema.absent and are_among(_chained(data.parts[0])))
 
 
 def _short(hashes: np.ndarray) -> np.ndarray:
@@ -126,8 +132,8 @@ def _hashed(values: Any) -> np.ndarray:
     return hashes
 
 
-def _as_in_version_2(part: Part) -> np.ndarray:
-    """The hashes that the witnesses in a file of that format were taken from."""
+def _chained(part: Part) -> np.ndarray:
+    """The other hash that the witnesses of a saved forest may have. It has to visit every cell."""
     state = np.zeros(len(part.rows), np.uint64)
     for column in on_host(part.values).T:
         state = _mixed((state + _bits(part.take(column))) * _ODD)

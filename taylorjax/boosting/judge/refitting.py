@@ -4,16 +4,17 @@ import dataclasses
 
 import numpy as np
 
-from taylorjax.boosting.data.dataset import Part
 from taylorjax.boosting.data.bins import unstack
+from taylorjax.boosting.data.dataset import Part
 from taylorjax.boosting.judge.coupling import Arrangement
 from taylorjax.boosting.judge.history import replayed
 from taylorjax.boosting.judge.selection import follow, mean_curve
 from taylorjax.boosting.judge.splits import Splits
 from taylorjax.boosting.judge.turns import Scorer, Turn, Turns
 from taylorjax.boosting.judge.watch import History, Watch, mean_metric
-from taylorjax.boosting.model.assembly import Draft, assemble, no_trees
+from taylorjax.boosting.model.assembly import Draft, assemble
 from taylorjax.boosting.model.forest import Forest
+from taylorjax.boosting.model.nodes import no_trees
 from taylorjax.boosting.train.surface import Setup, place
 from taylorjax.boosting.tree.layout import Trees
 
@@ -31,7 +32,11 @@ def fit_judged(
     own, train = scorer(setup, earlier), setup.data.parts[0]
     (turns := Turns(setup, splits, arrangement, own, watch)).fit()
     kept, level, held = list(turns.kept.values()), turns.verdict.level, [part for _, part in splits.judges]
-    if gauges := watch.gauges(setup, held, turns.verdict.scores) if level.any() and not arrangement.linked else []:
+    if (
+        gauges := watch.gauges(setup, held, turns.verdict.scores)
+        if level.any() and not arrangement.linked
+        else []
+    ):
         for gauge in gauges:
             gauge.curve.append(gauge.measure(gauge.F + level[:, None]))
         unshifted, shifted = mean_metric(gauges)
@@ -71,13 +76,19 @@ def fit_learnt(
         options, rounds=options.rounds and options.rounds + earlier.rounds, max_rounds=None
     )
     origin = scorer(setup, dataclasses.replace(earlier, trees=no_trees()))
-    (turns := Turns(setup._replace(options=longer), splits._replace(alike=False), arrangement, origin, watch)).fit()
+    (
+        turns := Turns(
+            setup._replace(options=longer), splits._replace(alike=False), arrangement, origin, watch
+        )
+    ).fit()
     # An output with no turn keeps its trees, around the level that the judges found for a constant.
     mean = setup.data.cluster.total(own(train).sum(1)) / setup.data.cluster.total(len(train.rows))
     offset, drafts = earlier.start - mean, []
     for turn in turns.kept.values():
         run = turn.footing.run(own, [train], [], centres=True)
-        ahead = np.count_nonzero(turn.history["train"][: turn.drafts[0].rounds] <= mean_curve([run], held_out=False)[0])
+        ahead = np.count_nonzero(
+            turn.history["train"][: turn.drafts[0].rounds] <= mean_curve([run], held_out=False)[0]
+        )
         rounds = min(int(most) for most in (ahead, options.rounds, options.max_rounds) if most is not None)
         drafts.append(follow(run, rounds).draft(rounds))
         offset[turn.footing.outputs] = 0

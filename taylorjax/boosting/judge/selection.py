@@ -43,7 +43,12 @@ class Course:
 
 def best_rounds(course: Course) -> int:
     """Advance the runs, and return the number of rounds at which the metric is least, or else the held-out loss."""
-    setup, runs, options, outputs = course.setup, course.runs, course.setup.options, course.setup.criterion.outputs
+    setup, runs, options, outputs = (
+        course.setup,
+        course.runs,
+        course.setup.options,
+        course.setup.criterion.outputs,
+    )
     rate, limit = options.learning_rate, options.max_rounds if options.rounds is None else options.rounds
     patience = int(np.clip(PATIENCE / rate, 20, 500))
     if limit is None:
@@ -76,7 +81,7 @@ def best_rounds(course: Course) -> int:
 
 def follow(run: Trainer, rounds: int, course: Course | None = None) -> Trainer:
     """A `course` of this one run is reported on, and may stop it early."""
-    window = _REPORTED_ROUNDS if course and course.watch.callback else rounds
+    window = _REPORTED_ROUNDS if course and course.watch.callback is not None else rounds
     with progress_bar(rounds, "boosting", "round") as bar:
         while run.rounds < rounds and not (course and course.watch.stopped):
             end = min(run.rounds + window, rounds)

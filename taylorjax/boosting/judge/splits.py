@@ -28,7 +28,9 @@ def choose_splits(setup: Setup, masks: Masks, gradients: list[np.ndarray] | None
     data, seed, train = setup.data, setup.options.seed, setup.data.parts[0]
     tame, informative = data.parts, float(data.counted)
     if gradients is not None:
-        if not setup.criterion.loss.by_group:  # without a row, the rest of its group would mean something else
+        if (
+            not setup.criterion.loss.by_group
+        ):  # without a row, the rest of its group would mean something else
             tame = [part.only(tame_rows(data, part, g)) for part, g in zip(tame, gradients, strict=True)]
         informative /= rarity(data, gradients[0])
     pool = data._replace(parts=tame[:1])

@@ -61,7 +61,9 @@ class Turn(NamedTuple):
 class Turns:
     """The best scores so far, and the turn of each output that gave them."""
 
-    def __init__(self, setup: Setup, splits: Splits, arrangement: Arrangement, origin: Scorer, watch: Watch) -> None:
+    def __init__(
+        self, setup: Setup, splits: Splits, arrangement: Arrangement, origin: Scorer, watch: Watch
+    ) -> None:
         self.watch = watch
         self.setup, self.splits, self.arrangement, self.origin = setup, splits, arrangement, origin
         train, outputs = setup.data.parts[0], setup.criterion.outputs
@@ -99,14 +101,18 @@ class Turns:
             start(parts, [held + old.level[:, None]]) for parts, held in zip(judges, old.scores, strict=True)
         ]
         held = [part for _, part in judges]
-        firsts = [
-            self._with(footing, others + old.level[:, None], run.draft(0), part)
-            for others, run, part in zip(old.scores, runs, held, strict=True)
-        ] if self.watch.metric else []
+        firsts = (
+            [
+                self._with(footing, others + old.level[:, None], run.draft(0), part)
+                for others, run, part in zip(old.scores, runs, held, strict=True)
+            ]
+            if self.watch.metric is not None
+            else []
+        )
         course = Course(setup, runs, self.watch, self.watch.gauges(setup, held, firsts))
         rounds, history = best_rounds(course), course.history()
         asked = None if setup.options.rounds is None else runs[0].rounds
-        if self.watch.metric and asked is None:
+        if self.watch.metric is not None and asked is None:
             self._check_direction(footing, runs[0], history)
         drafts, new = [run.draft(rounds if asked is None else asked) for run in runs], old
         if self.jury:
@@ -152,7 +158,9 @@ class Turns:
         """A score such as AUC, which rises as a fit improves, would choose no trees."""
         if history["metric"][np.nanargmin(history["validation"])] > history["metric"][0]:
             part = self.splits.judges[0][0]
-            ends = [self._with(footing, footing.others[:, part.rows], run.draft(n), part) for n in (0, run.rounds)]
+            ends = [
+                self._with(footing, footing.others[:, part.rows], run.draft(n), part) for n in (0, run.rounds)
+            ]
             (gauge,) = self.watch.gauges(self.setup, [part], ends[:1])
             if gauge.measure(ends[1]) > gauge.curve[0]:
                 raise ValueError(

@@ -54,16 +54,18 @@ class Watch:
 
     def gauges(self, setup: Setup, parts: list[Part], scores: list[np.ndarray]) -> list[Gauge]:
         """One for each part, from these scores on; or none if there is no metric."""
-        if self.metric is None:
+        if (metric := self.metric) is None:
             return []
         made = []
         for part, F in zip(parts, scores, strict=True):
-            measure = (_of_loss if isinstance(self.metric, Loss) else _of_arrays)(self.metric, setup, part)  # type: ignore[operator]
+            measure = (
+                _of_loss(metric, setup, part) if isinstance(metric, Loss) else _of_arrays(metric, setup, part)
+            )
             made.append(Gauge(measure, part, part.total_weight(setup.data.cluster), F.copy(), [measure(F)]))
         return made
 
     def report(self, setup: Setup, history: History) -> None:
-        if self.callback:
+        if self.callback is not None:
             with setup.data.cluster.failing_together(), jax.enable_x64(setup.criterion.users_x64):
                 stops = bool(self.callback(history))
             self.stopped = any(setup.data.cluster.exchange(stops))
@@ -74,7 +76,9 @@ def _of_loss(metric: Loss, setup: Setup, part: Part) -> Measure:
     criterion, metric = setup.criterion, dataclasses.replace(metric, diagonal=True)
     with jax.enable_x64(criterion.users_x64):
         criterion, data = read_criterion(metric, setup.data._replace(parts=[part]), criterion.outputs)
-    surface = place(setup._replace(criterion=criterion, data=data, mixing=np.eye(criterion.outputs)), data.parts, [])
+    surface = place(
+        setup._replace(criterion=criterion, data=data, mixing=np.eye(criterion.outputs)), data.parts, []
+    )
     weight, nothing = part.total_weight(data.cluster), np.zeros(criterion.outputs)
     return lambda F: float(surface.moved_to([setup.mixing.T @ F]).at(nothing)[1].loss[0] / weight)
 
@@ -96,7 +100,9 @@ def _of_arrays(metric: Callable, setup: Setup, part: Part) -> Measure:
                 f"{found.dtype} of shape {found.shape}. For a function of one row, pass tj.losses.Loss(function)"
             )
         if not found.ndim and np.ptp(weight) > 0 and not weighs:
-            raise ValueError("the rows have weights, so metric must take sample_weight, or return each row's value")
+            raise ValueError(
+                "the rows have weights, so metric must take sample_weight, or return each row's value"
+            )
         return float(np.average(found, weights=weight) if found.ndim else found)
 
     return measure

@@ -163,6 +163,8 @@ def _best_split(
 
     sums, kind = left[column, side, place], (columns.unordered[column], columns.has_missing[column])
     cut = cuts.Cut._make([place, side == 1, cuts.moves_left(sums[0], sums[1], node), *kind])
-    moves = cuts.bin_moves(number, jnp.zeros_like(number).at[order[column]].set(number), rank[column] < jnp.inf, cut)
+    moves = cuts.bin_moves(
+        number, jnp.zeros_like(number).at[order[column]].set(number), rank[column] < jnp.inf, cut
+    )
     gain = cuts.gain(top, node, rules)
     return column, jnp.packbits(moves, bitorder="little"), gain, cuts.moved(sums, tree.sums[index], cut)

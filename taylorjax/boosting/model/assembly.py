@@ -9,8 +9,8 @@ import numpy as np
 from taylorjax.boosting import kernels
 from taylorjax.boosting.data.bins import BinnedColumn, stack, unstack
 from taylorjax.boosting.model.forest import Forest
-from taylorjax.boosting.model.nodes import live_nodes
-from taylorjax.boosting.tree.layout import NO_SPLIT, SET_BYTES, Trees
+from taylorjax.boosting.model.nodes import live_nodes, no_trees
+from taylorjax.boosting.tree.layout import NO_SPLIT, Trees
 from taylorjax.inputs.tables.table import on_host
 
 
@@ -30,13 +30,6 @@ class Draft(NamedTuple):
         """All that it adds, as (outputs, rows)."""
         trees, columns = _join([(self.trees, self.columns, np.arange(count := len(self.trees.value)))], count)
         return kernels.ON_HOST.scorer(stack(columns), trees, self.constant)(on_host(values), count)
-
-
-def no_trees(count: int = 0, width: int = 2) -> Trees:
-    shape = count, width
-    return Trees(
-        np.full(shape, NO_SPLIT, np.int32), np.zeros((*shape, SET_BYTES), np.uint8), *np.zeros((3, *shape))
-    )
 
 
 def assemble(earlier: Forest, drafts: list[Draft], rounds: int, level: np.ndarray) -> Forest:

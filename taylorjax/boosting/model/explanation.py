@@ -8,20 +8,32 @@ from taylorjax.boosting.model.contents import Contents
 from taylorjax.boosting.model.nodes import Nodes, breadth_first
 from taylorjax.boosting.tree.layout import MISSING, NO_SPLIT, Binning
 from taylorjax.extras import require
+from taylorjax.inputs.options import check_count
 from taylorjax.progress import progress_bar
 
 # Rows are explained in blocks of about this many visits to a node, so that Ctrl-C gets through.
 BLOCK_VISITS = 20_000_000
+MAX_SHARES = 1 << 29
 
 
-def importance(forest: Contents, kind: str) -> dict[str, float]:
+def importance(forest: Contents, kind: str, output: int | None) -> dict[str, float]:
     if kind not in ("gain", "count"):
         raise ValueError(f"kind must be 'gain' or 'count', not {kind!r}")
     trees, feature, names = forest.trees, forest.binning.feature, forest.schema.names
     split = trees.column != NO_SPLIT
+    if output is not None:
+        moves_it = forest.mixing[:, check_count("output", output, 0, forest.outputs - 1)] != 0
+        split &= np.tile(moves_it, forest.rounds)[:, None]
     weights = trees.gain[split] if kind == "gain" else None
     totals = np.bincount(feature[trees.column[split]], weights, len(names))
     return dict(zip(names, totals.tolist(), strict=True))
+
+
+def check_size(forest: Contents, rows: int) -> None:
+    if (count := rows * len(forest.schema.features) * forest.outputs) > MAX_SHARES:
+        raise ValueError(
+            f"these rows have {count:,} SHAP values; the limit is {MAX_SHARES:,}. Explain fewer at a time"
+        )
 
 
 def shap_values(forest: Contents, values: np.ndarray, sums: np.ndarray) -> np.ndarray:

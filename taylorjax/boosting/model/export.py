@@ -6,18 +6,16 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-import jax
 import numpy as np
 
 from taylorjax.boosting.data.feature import Feature
 from taylorjax.boosting.model.contents import Contents
-from taylorjax.boosting.model.nodes import LEAF, Nodes, breadth_first
+from taylorjax.boosting.model.nodes import LEAF, Nodes, exported_nodes, right_categories
 from taylorjax.boosting.tree.layout import Binning
 from taylorjax.extras import require
 
 # Rounding to float32 may cost a score this share of the scores' spread.
 ROUNDING_SHARE = 0.003
-MAX_LISTED_CATEGORIES = 50_000_000
 type Json = dict[str, Any]
 _FLOAT32 = np.finfo(np.float32)
 _NO_PARENT = 2**31 - 1
@@ -34,11 +32,14 @@ _OBJECTIVES: dict[str | None, tuple[Json, float]] = {
 
 def to_xgboost(forest: Contents) -> Any:
     xgboost = require("xgboost", "xgboost")
-    features, outputs, trees = forest.schema.features, forest.outputs, forest.trees
-    if not forest.rounds:  # the start value needs a tree to live in
-        trees = jax.tree.map(lambda array: np.zeros((outputs, *array.shape[1:]), array.dtype), trees)
-        trees.column[:] = LEAF
-    nodes = breadth_first(trees, forest.binning)
+    features, outputs, nodes = forest.schema.features, forest.outputs, exported_nodes(forest)
+    if forest.schema.absent == "zero or missing":
+        raise ValueError(
+            "XGBoost cannot hold this forest: it takes a sparse matrix's absent cells for NaN, and this X had "
+            "both. Use to_onnx, or fit on X.toarray()"
+        )
+    if forest.schema.absent:  # XGBoost takes an absent cell for a missing one, so those go where 0 does
+        nodes = nodes._replace(missing_left=nodes.threshold > 0)
     if forest.binning.edges.dtype != np.float32:  # as after passing through `jit` with JAX_ENABLE_X64=0
         _check_thresholds(nodes, forest)
     _check_values(nodes, forest)
@@ -72,26 +73,22 @@ def as_booster(xgboost: ModuleType, document: Json) -> Any:
 def tree_records(nodes: Nodes, binning: Binning, features: int) -> list[Json]:
     """XGBoost's record of each tree, without its values. Leaf weights are rows, not Hessians."""
     leaf, tests_number = nodes.left == LEAF, ~np.isnan(nodes.threshold)
-    entries = np.append(np.diff(binning.offsets), 0)[nodes.column]
-    if entries.sum() > MAX_LISTED_CATEGORIES:
-        raise ValueError(
-            f"XGBoost lists categories one by one in every split, and this forest tests {entries.sum():,} "
-            f"in all; the limit is {MAX_LISTED_CATEGORIES:,}"
-        )
+    right, by_sets = right_categories(nodes, binning), ~leaf & ~tests_number
+    unused = [int(np.diff(binning.offsets).max(initial=0))]  # XGBoost cannot read an empty list
     by_node = {
         "left_children": nodes.left,
         "right_children": np.where(leaf, LEAF, nodes.left + 1),
         "default_left": nodes.missing_left.astype(int),
         "split_indices": np.append(binning.feature, 0)[nodes.column],
-        "split_type": (entries > 0).astype(int),
+        "split_type": by_sets.astype(int),
         "split_conditions": np.where(tests_number, nodes.threshold, 0).astype(np.float32),
         "loss_changes": np.minimum(nodes.gain, _FLOAT32.max),
         "sum_hessian": nodes.rows,
     }
     records = []
     for first, stop in zip(nodes.first[:-1], nodes.first[1:], strict=True):
-        by_set = np.flatnonzero(entries[first:stop])
-        listed = [_right_categories(nodes, binning, first + node) for node in by_set]
+        by_set = np.flatnonzero(by_sets[first:stop])
+        listed = [right[first + node].tolist() or unused for node in by_set]
         sizes = np.array([len(categories) for categories in listed], int)
         records.append(
             {name: array[first:stop].tolist() for name, array in by_node.items()}
@@ -147,14 +144,6 @@ def _as_text(**parameters: object) -> dict[str, str]:
     return {name: str(value) for name, value in parameters.items()}
 
 
-def _right_categories(nodes: Nodes, binning: Binning, node: int) -> list[int]:
-    column = nodes.column[node]
-    lookup = binning.lookup[binning.offsets[column] : binning.offsets[column + 1]]
-    right = np.unpackbits(nodes.right_bins[node], bitorder="little")[lookup]
-    # XGBoost cannot read an empty list. No row has a code this high.
-    return np.flatnonzero(right).tolist() or [int(np.diff(binning.offsets).max())]
-
-
 def _category_names(features: Sequence[Feature]) -> Json:
     """With these, XGBoost matches a frame's categories by name, whatever their codes there."""
     encodings: list[Json] = []
@@ -188,8 +177,8 @@ def _check_thresholds(nodes: Nodes, forest: Contents) -> None:
 
 def _check_values(nodes: Nodes, forest: Contents) -> None:
     """XGBoost adds up the trees in float32, rounding to the size of the running total each time."""
-    tree = np.repeat(np.arange(len(nodes.first) - 1), np.diff(nodes.first))
-    root, leaf = nodes.first[tree], nodes.left == LEAF
+    tree, leaf = nodes.tree, nodes.left == LEAF
+    root = nodes.first[tree]
     moved = leaf * nodes.rows / nodes.rows[root] * np.abs(nodes.value - nodes.value[root])
     spread = np.bincount(tree % forest.outputs, moved) @ np.abs(forest.mixing)
     largest = np.maximum.reduceat(np.abs(nodes.value), nodes.first[:-1]).reshape(-1, forest.outputs).sum(0)

@@ -11,13 +11,15 @@ import numpy as np
 
 from taylorjax.boosting import kernels
 from taylorjax.boosting.data.schema import Schema, matrix_of
-from taylorjax.boosting.model import explanation, export, storage
+from taylorjax.boosting.model import explanation, export, listing, onnx_export, storage
 from taylorjax.boosting.model.contents import Contents
 from taylorjax.boosting.tree.layout import Binning, Trees
 from taylorjax.boosting.tree.protocol import Scorer
 from taylorjax.inputs.options import check_count
-from taylorjax.inputs.tables.table import is_sparse, on_device, read_table, table_of_one_row
-from taylorjax.losses.loss import LINKS, link_function
+from taylorjax.inputs.tables.row_order import check_same_order
+from taylorjax.inputs.tables.table import is_sparse, on_device, on_host, read_table, table_of_one_row
+from taylorjax.inputs.tables.targets import read_target
+from taylorjax.losses.loss import LINKS, link_function, with_offset
 from taylorjax.program.tracing import is_tracer
 
 # Fewer rows than this are scored on the host sooner than an accelerator could compile for their shape.
@@ -34,7 +36,7 @@ class Forest:
 
     Attributes:
         history: the mean loss before the first round and after each: "train", and "validation" if rows were
-            held out.
+            held out. "metric" has the fit's metric, on those rows or else on the training rows.
     """
 
     start: np.ndarray
@@ -58,12 +60,16 @@ class Forest:
     def feature_names(self) -> list[str]:
         return self.schema.names
 
-    def predict(self, X: Any, trees: int | None = None) -> Any:
+    def predict(self, X: Any, trees: int | None = None, offset: Any = None) -> Any:
         """The score F of each row, of shape (rows,) or (rows, outputs), from the first `trees` rounds.
 
         A single row, given as a vector or a dict, gets its score without the rows axis. Under `jit` and
         `vmap`, X is a numeric array. A category is its label if that is a number, and else its place in `schema`.
+        An `offset` is added as the built-in losses add the one in y: one number, or one for each row or score.
         """
+        if offset is not None:
+            check_same_order({"X": X, "offset": offset})
+            return self._with_offset(self.predict(X, trees), offset)
         rounds = self.rounds if trees is None else check_count("trees", trees, 0, self.rounds)
         if (table := table_of_one_row(X, len(self.schema.features))) is not None:
             return self.predict(table, trees)[0]
@@ -86,19 +92,26 @@ class Forest:
                 return np.array(in_jax(values.view(), count))
         return self._score_on_host(values, count)
 
-    def predict_response(self, X: Any, trees: int | None = None) -> Any:
+    def predict_response(self, X: Any, trees: int | None = None, offset: Any = None) -> Any:
         """The score through the loss's link: means, probabilities or a distribution's parameters."""
         if (respond := link_function(self.link or "", self.outputs)) is None:
             raise ValueError(
                 "this forest's loss has no link. Apply your own to predict(X), or train with "
                 f"tj.losses.Loss(your_function, link=...), one of {list(LINKS)}"
             )
-        scores = self.predict(X, trees)
+        scores = self.predict(X, trees, offset)
         return respond(jnp if isinstance(scores, jax.Array) else np, scores)
 
-    def importance(self, kind: str = "gain") -> dict[str, float]:
-        """For each feature, in order: the total "gain" of its splits, or their "count"."""
-        return explanation.importance(self._contents, kind)
+    def importance(self, kind: str = "gain", output: int | None = None) -> dict[str, float]:
+        """For each feature, in order: the total "gain" of its splits, or their "count"; for one `output` or all."""
+        return explanation.importance(self._contents, kind, output)
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each node of each tree. Needs the `pandas` extra.
+
+        A row goes `right` if its `feature` is at least `threshold`, or among `categories`.
+        """
+        return listing.to_frame(self._contents)
 
     def shap_values(self, X: Any) -> np.ndarray:
         """Each feature's share of each row's score, then the baseline, so that a row sums to its score.
@@ -108,6 +121,8 @@ class Forest:
         if (table := table_of_one_row(X, len(self.schema.features))) is not None:
             return self.shap_values(table)[0]
         values = matrix_of(read_table(np.asarray(X) if isinstance(X, jax.Array) else X), self.schema)
+        explanation.check_size(self._contents, values.shape[0])
+        values = on_host(values, dense=True)
         shares = explanation.shap_values(self._contents, values, self.sums(values).T)
         return shares[..., 0] if self.outputs == 1 else shares
 
@@ -115,13 +130,20 @@ class Forest:
         """An `xgboost.Booster` whose margins are this forest's scores. Needs the `xgboost` extra."""
         return export.to_xgboost(self._contents)
 
+    def to_onnx(self) -> Any:
+        """An `onnx.ModelProto` that gives "score" and, with a link, "response", in float64. Needs the `onnx` extra.
+
+        Its input is one matrix "X". If the forest has categories, it is a vector for each column, by name.
+        """
+        return onnx_export.to_onnx(self._contents)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which `tj.load` reads without the loss. A failed save leaves the old file whole."""
         storage.write(self._contents, path)
 
     def __repr__(self) -> str:
         losses = "".join(
-            f", {name} loss {curve[min(self.rounds, len(curve) - 1)]:.4g}"
+            f", {name}{' loss' * (name != 'metric')} {curve[min(self.rounds, len(curve) - 1)]:.4g}"
             for name, curve in self.history.items()
             if not is_tracer(curve)
         )
@@ -130,6 +152,15 @@ class Forest:
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _with_offset(self, F: Any, offset: Any) -> Any:
+        if not is_tracer(offset):
+            read = read_target([offset] if np.ndim(offset) == 0 else offset, None, "offset")
+            read = np.column_stack(list(read.values())) if isinstance(read, dict) else read
+            offset = read[0] if np.ndim(offset) == 0 else read[:, 0] if read.shape[1:] == (1,) else read
+        if np.ndim(offset) == 0:
+            offset = offset + np.zeros(np.shape(F)[: np.ndim(F) - (self.outputs > 1)])
+        return with_offset(F, offset, self.link)
 
     @functools.cached_property
     def _score_on_host(self) -> Scorer:

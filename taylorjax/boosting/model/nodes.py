@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taylorjax.boosting.tree.layout import BINS, MISSING, NO_SPLIT, Binning, Trees
+from taylorjax.boosting.model.contents import Contents
+from taylorjax.boosting.tree.layout import BINS, MISSING, NO_SPLIT, SET_BYTES, Binning, Trees
 
 LEAF = -1
+MAX_LISTED_CATEGORIES = 50_000_000
 _PREFIXES = np.packbits(np.arange(BINS) < np.arange(BINS)[:, None], axis=1, bitorder="little")
 
 
@@ -22,6 +24,17 @@ class Nodes(NamedTuple):
     gain: np.ndarray
     value: np.ndarray  # the mean, by rows, of the leaves below
     rows: np.ndarray
+
+    @property
+    def tree(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.first) - 1), np.diff(self.first))
+
+
+def no_trees(count: int = 0, width: int = 2) -> Trees:
+    shape = count, width
+    return Trees(
+        np.full(shape, NO_SPLIT, np.int32), np.zeros((*shape, SET_BYTES), np.uint8), *np.zeros((3, *shape))
+    )
 
 
 def live_nodes(trees: Trees) -> np.ndarray:
@@ -59,6 +72,28 @@ def breadth_first(trees: Trees, binning: Binning) -> Nodes:
     left = np.where(splits, 1 + 2 * (earlier - earlier[first[tree]]), LEAF)
     missing_left = splits & (right_bins[:, -1] >> 7 == 0)
     return Nodes(first, left, column, threshold, missing_left, right_bins, gain * splits, value, weight)
+
+
+def exported_nodes(forest: Contents) -> Nodes:
+    """Other formats need a tree for each output, if only an empty one."""
+    return breadth_first(forest.trees if forest.rounds else no_trees(forest.outputs), forest.binning)
+
+
+def right_categories(nodes: Nodes, binning: Binning) -> dict[int, np.ndarray]:
+    """For each node that tests categories, the codes of those that go right."""
+    entries = np.append(np.diff(binning.offsets), 0)[nodes.column]
+    if entries.sum() > MAX_LISTED_CATEGORIES:
+        raise ValueError(
+            f"categories have to be listed one by one in every split, and this forest tests {entries.sum():,} "
+            f"in all; the limit is {MAX_LISTED_CATEGORIES:,}"
+        )
+    lookups = np.split(binning.lookup, binning.offsets[1:-1])
+    return {
+        node: np.flatnonzero(
+            np.unpackbits(nodes.right_bins[node], bitorder="little")[lookups[nodes.column[node]]]
+        )
+        for node in np.flatnonzero(entries).tolist()
+    }
 
 
 def _next_split(column: np.ndarray, tree: np.ndarray, node: np.ndarray, level: int) -> np.ndarray:

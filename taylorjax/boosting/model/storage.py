@@ -14,7 +14,7 @@ from typing import Any, get_args
 import numpy as np
 
 from taylorjax.boosting.data.feature import Feature
-from taylorjax.boosting.data.schema import Schema
+from taylorjax.boosting.data.schema import Absent, Schema
 from taylorjax.boosting.model.contents import Contents
 from taylorjax.boosting.model.nodes import live_nodes, parents
 from taylorjax.boosting.options import MAX_DEPTH, MAX_OUTPUTS
@@ -109,6 +109,7 @@ def _encode(forest: Contents) -> bytes:
         "history": {name: len(curve) for name, curve in forest.history.items()},
         "link": forest.link,
         "named": forest.schema.named,
+        "absent": forest.schema.absent,
         "features": [
             {k: v for k, v in dataclasses.asdict(f).items() if v is not False} for f in forest.schema.features
         ],
@@ -146,7 +147,7 @@ def _decode(header: Any, data: memoryview) -> Contents:
     _check_binning(binning, features)
     trees = _spread(Trees(*(arrays[name] for name in Trees._fields)), header["columns"])
     history = {name: arrays[f"history {name}"] for name in header["history"]}
-    schema = Schema(features, header["named"])
+    schema = Schema(features, header["named"], header.get("absent"))
     witnesses = arrays["witnesses"] if header["witnesses"] else None
     return Contents(
         arrays["start"], arrays["mixing"], binning, trees, history, schema, header["link"], witnesses
@@ -175,6 +176,7 @@ def _check_header(header: Any) -> None:
     _require(
         header["link"] is None or link_function(header["link"], header["outputs"]), "its link is unknown"
     )
+    _require(header.get("absent") in (None, *get_args(Absent)), "what absent cells mean is unknown")
     for feature in header["features"]:
         _require(
             _has_fields(feature, name=str, kind=str, categories=list)

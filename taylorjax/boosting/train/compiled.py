@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from taylorjax.boosting.train import rounds
-from taylorjax.boosting.train.objective import CoupledObjective, GroupObjective, RowObjective
+from taylorjax.boosting.train.group_objective import GroupObjective
+from taylorjax.boosting.train.objective import FEW_OUTPUTS, CoupledObjective, RowObjective
 from taylorjax.boosting.train.rounds import Record
 from taylorjax.boosting.train.state import Fixed, Progress, Rows, Scores, full_sample
 from taylorjax.boosting.tree.growth import Plan
@@ -21,11 +22,29 @@ from taylorjax.inputs.cluster import row_spec
 # XLA passes that slow these programs: hoisting keeps more arrays of all the rows alive, splitting sums over a few
 # leaves only adds kernels, and library calls stop a row's few outputs from being fused. Unknown names are ignored.
 _SKIPPED_PASSES = "while-loop-invariant-code-motion,tree_reduction_rewriter,dot-library-rewriter"
-_compile = functools.partial(
-    jax.jit, static_argnums=(0, 1), compiler_options={"xla_disable_hlo_passes": _SKIPPED_PASSES}
-)
+# A program holds about a hundred memory mappings, and Linux allows a process 65,530. Those used last are kept.
+_KEPT_PROGRAMS = 64
 _SAME = PartitionSpec()
 _SCORES = Scores._make(map(row_spec, (1, 0, 1, 1)))
+
+
+def _compile(function: Callable, donate: tuple[int, ...] = ()) -> Callable:
+    """`jit`, for a plan, a mesh and then arrays, with a cache of its own that lets old programs go."""
+
+    @functools.wraps(function)
+    def call(plan: Plan, mesh: Mesh | None, *args: object) -> object:
+        leaves, structure = jax.tree.flatten(args)
+        return _program(function, donate, plan, mesh, structure, *(x.shape for x in leaves))(*args)
+
+    return call
+
+
+@functools.lru_cache(_KEPT_PROGRAMS)
+def _program(
+    function: Callable, donate: tuple[int, ...], plan: Plan, mesh: Mesh | None, *kind: object
+) -> Callable:
+    options = {"xla_disable_hlo_passes": _SKIPPED_PASSES}
+    return jax.jit(functools.partial(function, plan, mesh), donate_argnums=donate, compiler_options=options)
 
 
 @_compile
@@ -49,12 +68,25 @@ def moments(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array, shift: Array) -
             terms = h, h * h, g * h, jnp.broadcast_to(g * g, h.shape)
             return jnp.stack([plan.totals(g, x, x, rows.weight, full_sample(rows)).gradient for x in terms])
 
-        return lax.map(column, jnp.arange(len(F)))
+        by_columns = functools.partial(lax.map, column, jnp.arange(len(F)))
+        if len(F) <= FEW_OUTPUTS or not isinstance(rows.objective, RowObjective):
+            return by_columns()
+        _, g, (h, a, sign, fits) = rows.objective.in_outer_form(F + shift[:, None])
+
+        def by_products() -> Array:
+            weight, own = jnp.maximum(full_sample(rows), 0), jnp.eye(len(F), dtype=bool)
+            triples = [(sign * a, a, h), (a * a, a * a, h * h), (g * sign * a, a, g * h)]
+            sums = [jnp.where(own, diagonal @ weight, (x * weight) @ y.T) for x, y, diagonal in triples]
+            return plan.across_devices(
+                jnp.stack([*sums, jnp.broadcast_to(((g * g) @ weight)[:, None], own.shape)], 1)
+            )
+
+        return lax.cond(plan.across_devices((~fits).sum()) == 0, by_products, by_columns)
 
     return _sharded(run, mesh, (_specs(rows), row_spec(1), _SAME), _SAME)(rows, F, shift)
 
 
-@functools.partial(_compile, donate_argnums=3)
+@functools.partial(_compile, donate=(1,))
 def run_rounds(plan: Plan, mesh: Mesh | None, fixed: Fixed, *rest: Any) -> tuple[Scores, Progress, Record]:
     """`rounds.run_rounds`. The scores are used up."""
     assert plan.grower is not None

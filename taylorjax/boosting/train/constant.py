@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taylorjax.boosting.train.objective import FEW_OUTPUTS
 from taylorjax.boosting.train.state import is_flat
 from taylorjax.boosting.train.surface import Surface
 from taylorjax.boosting.tree.layout import Totals
@@ -18,6 +19,8 @@ MAX_SWEEPS = 40
 PLATEAU = 0.01
 # Sums over the rows that agree to this share are equal but for rounding.
 ROUNDING = 1e-12
+# A gradient is known to so many units in its last place, which in float32 is the coarser limit.
+NOISE = 8
 # Rows that pull both ways to within this share are at a minimum, even if it is a kink.
 BALANCED = 0.05
 # A line search ends where this share of the slope is left, and sweeps end when they gain this share of the loss.
@@ -94,10 +97,15 @@ def _short_of_plateaus(surface: Surface, origin: Constant, directions: np.ndarra
     point = _descend(surface, origin, directions)
     F, way = point.F.copy(), point.F - origin.F
     # An output that has kept its gradient is on no plateau, and one that has lost it may be at its minimum.
-    for output in np.flatnonzero((way != 0) & (point.totals.slope < origin.totals.slope)):
+    suspects = (way != 0) & (point.totals.slope < origin.totals.slope)
+    faded = point.totals.slope * PLATEAU ** (_LOOK_AHEAD / 2)
+    if (
+        suspects.sum() > FEW_OUTPUTS
+    ):  # one look clears most of them, where a look for each would cost their square
+        suspects &= (at(surface, F + _LOOK_AHEAD * way).totals.slope < faded) | ~point.is_balanced(BALANCED)
+    for output in np.flatnonzero(suspects):
         step = np.where(np.arange(len(F)) == output, way, 0)
-        ahead = at(surface, F + _LOOK_AHEAD * step).totals.slope[output]
-        fading = ahead < point.totals.slope[output] * PLATEAU ** (_LOOK_AHEAD / 2)
+        fading = at(surface, F + _LOOK_AHEAD * step).totals.slope[output] < faded[output]
         if fading or not point.is_balanced(BALANCED)[output]:
             share = _share_before_plateau(surface, F - step, step, int(output))
             F -= (1 - share * follows) * step * (share < 1)
@@ -121,7 +129,7 @@ def _descend(surface: Surface, point: Constant, directions: np.ndarray) -> Const
     for _ in range(MAX_SWEEPS):
         before, totals = point, point.totals
         gradient, slope = directions @ totals.gradient, directions @ totals.slope
-        if point.loss == np.inf or (np.abs(gradient) <= _EXACT * slope).all():
+        if point.loss == np.inf or (np.abs(gradient) <= max(_EXACT, NOISE * surface.precision) * slope).all():
             break
         step = None
         if len(directions) > 1 and (directions @ totals.curvature > 0).all():

@@ -55,7 +55,9 @@ def read_criterion(loss: Loss, data: Dataset, outputs: int) -> tuple[Criterion, 
             _checked(loss, parts[0].y, outputs)
     examples = data.cluster.exchange([rows_of(parts[0].y, row) for row in parts[0].rows[:1]])
     example, x64 = next(itertools.chain(*examples)), jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    return Criterion(loss, None if loss.couples_rows else traced, example, outputs, x64), data._replace(parts=parts)
+    return Criterion(loss, None if loss.couples_rows else traced, example, outputs, x64), data._replace(
+        parts=parts
+    )
 
 
 def _checked(loss: Loss, y: Any, outputs: int) -> tuple[Frozen, Any]:
@@ -87,14 +89,18 @@ def _checked(loss: Loss, y: Any, outputs: int) -> tuple[Frozen, Any]:
 def _within_bounds(loss: Loss, y: Any, outputs: int) -> tuple[Frozen, Any]:
     traced, y = trace_loss(loss, y, outputs)
     if indexing.may_overrun(traced) and _overruns(traced, _as_cases(loss, y)):
-        raise ValueError(f"the loss cannot take this y; number classes from 0 to outputs - 1. {indexing.ADVICE}")
+        raise ValueError(
+            f"the loss cannot take this y; number classes from 0 to outputs - 1. {indexing.ADVICE}"
+        )
     return traced, y
 
 
 def _as_cases(loss: Loss, y: Any) -> Any:
     """Values of the program's first argument, along a leading axis, that between them hold all of y."""
     if loss.by_group:
-        groups = jax.tree.map(lambda x: np.resize(x, (-(-len(x) // _PROBED_ROWS), _PROBED_ROWS, *x.shape[1:])), y)
+        groups = jax.tree.map(
+            lambda x: np.resize(x, (-(-len(x) // _PROBED_ROWS), _PROBED_ROWS, *x.shape[1:])), y
+        )
         return groups, np.ones(jax.tree.leaves(groups)[0].shape[:2], bool)
     return jax.tree.map(lambda x: x[None], y) if loss.couples_rows else y
 
@@ -134,8 +140,12 @@ def trace_loss(loss: Loss, y: Any, outputs: int, width: int = _PROBED_ROWS) -> t
         case = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape[1:]), x.dtype), form)
         if loss.by_group:
             pair = case, jax.ShapeDtypeStruct(leading, bool)
-            return freeze(lambda y, F: loss.of_prepared(y[0], F, y[1]), pair, score, source=loss.function), form
-        return freeze(loss.of_prepared, form if loss.couples_rows else case, score, source=loss.function), form
+            return freeze(
+                lambda y, F: loss.of_prepared(y[0], F, y[1]), pair, score, source=loss.function
+            ), form
+        return freeze(
+            loss.of_prepared, form if loss.couples_rows else case, score, source=loss.function
+        ), form
 
     # The loss may also expect a dict of one column as that column, or flags in place of 0 and 1.
     shapes = (
@@ -156,8 +166,7 @@ def trace_loss(loss: Loss, y: Any, outputs: int, width: int = _PROBED_ROWS) -> t
         return differentiable(frozen), form
     errors[0].add_note(
         f"The loss was called with F of shape {score.shape}, for outputs={outputs}, and "
-        f"y for {_scope(loss)}"
-        + (f", with the keys {list(y)}." if isinstance(y, dict) else ".")
+        f"y for {_scope(loss)}" + (f", with the keys {list(y)}." if isinstance(y, dict) else ".")
     )
     raise errors[0]
 
@@ -179,6 +188,8 @@ def _overruns(loss: Frozen, y: Any) -> Array:
 def _check_output(output: object, loss: Loss) -> None:
     if not isinstance(output, jax.ShapeDtypeStruct) or output.shape != ():
         got = f"an array of shape {output.shape}" if hasattr(output, "shape") else repr(output)
-        raise ValueError(f"the loss must return a scalar for {_scope(loss)}, but returned {got}; sum its terms")
+        raise ValueError(
+            f"the loss must return a scalar for {_scope(loss)}, but returned {got}; sum its terms"
+        )
     if not jnp.issubdtype(output.dtype, jnp.floating):
         raise TypeError(f"the loss must return a float that varies smoothly with F, not {output.dtype}")

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from taylorjax.boosting.train.criterion import Criterion, trace_loss
-from taylorjax.boosting.train.objective import Bucket, GroupObjective
+from taylorjax.boosting.train.group_objective import Bucket, GroupObjective
 from taylorjax.inputs.cluster import AXIS, Cluster
 from taylorjax.inputs.copies import padded
 from taylorjax.inputs.tables.targets import rows_of
@@ -19,7 +19,7 @@ NEEDS_GROUPS = "this loss is by group, so it needs groups=, with a label for eac
 # The exact h costs a pass over the group for each of its rows.
 MAX_GROUP_ROWS = 50_000
 # Each width compiles the loss again, so one is added only where padding would waste this share of all the work.
-_WASTED = 0.15
+_WASTED = 0.2
 # A group of at most so many rows shows whether the loss heeds `present`, and rounding stays below this share.
 _CHECKED_ROWS, _ROUNDING = 8, 1e-4
 
@@ -31,7 +31,9 @@ def group_objective(
     order, sizes = np.argsort(keys, kind="stable"), np.unique(keys, return_counts=True)[1]
     starts, widths = np.cumsum(sizes) - sizes, _widths(cluster.gather(known)[0], criterion.loss.diagonal)
     needed = [np.bincount(np.searchsorted(widths, each), minlength=len(widths)) for each in (sizes, known)]
-    counts = -(-np.max(cluster.exchange(needed), axis=(0, 1)) // cluster.local_devices)  # on each device
+    counts = (
+        np.max(cluster.exchange(needed), axis=(0, 1)) - 1
+    ) // cluster.local_devices + 1  # on each device
     firsts = np.cumsum([0, *(counts * widths)])
     places, buckets = np.zeros(capacity, np.int32), []
     for number, (width, count) in enumerate(zip(widths, counts, strict=True)):
@@ -43,7 +45,9 @@ def group_objective(
         places[rows[present]] = at[present]
         filled = jax.tree.map(lambda x, fill, r=rows, n=room: padded([x[r]], n, fill), y, criterion.example)
         scores = padded([(rows + cluster.rank * capacity).astype(np.int32)], room)
-        buckets.append(jax.tree.map(cluster.by_rows, Bucket._make([filled, padded([present], room, True), scores])))
+        buckets.append(
+            jax.tree.map(cluster.by_rows, Bucket._make([filled, padded([present], room, True), scores]))
+        )
     losses = cluster.everywhere(tuple(_traced(criterion, int(width)) for width in widths))
     axis = AXIS if cluster.mesh else None
     return GroupObjective(losses, tuple(buckets), cluster.by_rows(places), criterion.loss.diagonal, axis)
@@ -65,7 +69,9 @@ def check_padding(criterion: Criterion, y: Any, keys: np.ndarray) -> None:
     F[~present] = F[0]
     g = np.abs(_gradient(loss, (rows_of(y, rows), present), F))
     if g[~present].max() > _ROUNDING * g.max():
-        raise ValueError("the loss depends on the padding of a group; leave out the rows where `present` is False")
+        raise ValueError(
+            "the loss depends on the padding of a group; leave out the rows where `present` is False"
+        )
 
 
 @jax.jit
@@ -81,7 +87,9 @@ def _traced(criterion: Criterion, width: int) -> Frozen:
 
 def _widths(sizes: np.ndarray, diagonal: bool) -> np.ndarray:
     if not diagonal and sizes.max() > MAX_GROUP_ROWS:
-        raise ValueError(f"a group has {sizes.max():,} rows; the limit for a loss by group is {MAX_GROUP_ROWS:,}")
+        raise ValueError(
+            f"a group has {sizes.max():,} rows; the limit for a loss by group is {MAX_GROUP_ROWS:,}"
+        )
     sizes = np.sort(sizes)[::-1]
     # Passes times rows, or times pairs of rows. The greater power guards against the worse case.
     work, widths, first = sizes.astype(float) ** (1 if diagonal else 3), [], 0

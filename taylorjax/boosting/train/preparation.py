@@ -8,7 +8,8 @@ import numpy as np
 from taylorjax.boosting import kernels
 from taylorjax.boosting.data.dataset import Dataset
 from taylorjax.boosting.data.shards import bin_parts
-from taylorjax.boosting.model.assembly import Draft, no_trees
+from taylorjax.boosting.model.assembly import Draft
+from taylorjax.boosting.model.nodes import no_trees
 from taylorjax.boosting.options import Options
 from taylorjax.boosting.train.constant import typical_step
 from taylorjax.boosting.train.influence import Tails, rarity, read_tails

@@ -81,7 +81,10 @@ def make_recipe(
     done: int,
 ) -> Recipe:
     """`done` is the number of rounds that a continued forest has, so that it draws new samples."""
-    feature, random = np.array([column.feature for column in columns]), np.random.default_rng([options.seed, done])
+    feature, random = (
+        np.array([column.feature for column in columns]),
+        np.random.default_rng([options.seed, done]),
+    )
     min_leaf = np.round(options.min_leaf * weighing.scale) if weighing.scale != 1 else options.min_leaf
     shuffles = random.permuted(np.tile(np.arange(len(columns)), (SHUFFLES, 1)), axis=1)
     window = int(max(1, options.colsample * len(columns) + 0.5))

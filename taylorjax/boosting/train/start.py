@@ -6,7 +6,15 @@ import jax
 import numpy as np
 
 from taylorjax.boosting.data.bins import in_edge_sample
-from taylorjax.boosting.train.constant import BALANCED, ROUNDING, Constant, Unbounded, at, best_constant
+from taylorjax.boosting.train.constant import (
+    BALANCED,
+    NOISE,
+    ROUNDING,
+    Constant,
+    Unbounded,
+    at,
+    best_constant,
+)
 from taylorjax.boosting.train.surface import Surface
 
 # Landmarks are the quartiles of so many columns of y. Further ones are seldom the response.
@@ -19,7 +27,8 @@ def find_start(surface: Surface, guess: np.ndarray | None) -> np.ndarray:
     outputs = len(surface.outputs)
     point = at(surface, np.zeros(outputs) if guess is None else guess)
     # A loss that ignores a constant, as Cox's does, has no better one.
-    if guess is not None or (point.totals.slope.all() and point.is_balanced(ROUNDING).all()):
+    level = point.is_balanced(max(ROUNDING, NOISE * surface.precision))
+    if guess is not None or (point.totals.slope.all() and level.all()):
         return best_constant(surface, point, np.eye(outputs)).F
     twins = _twins(point)
     if not point.is_irregular:

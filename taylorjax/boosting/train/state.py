@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from taylorjax.boosting.train.objective import Objective
+from taylorjax.boosting.train.group_objective import GroupObjective
+from taylorjax.boosting.train.objective import CoupledObjective, RowObjective
 from taylorjax.boosting.train.recipe import Recipe
 from taylorjax.boosting.tree.layout import Totals
 
+type Objective = RowObjective | GroupObjective | CoupledObjective
 HELD_OUT = -1
 # A round is damped when rows without positive curvature hold more than this share of the gradient.
 FLAT_SHARE = 0.01

@@ -15,8 +15,8 @@ from taylorjax.boosting.shape import Shape
 from taylorjax.boosting.train import compiled
 from taylorjax.boosting.train.criterion import Criterion, trace_loss
 from taylorjax.boosting.train.grouping import group_objective
-from taylorjax.boosting.train.objective import CoupledObjective, Objective, RowObjective
-from taylorjax.boosting.train.state import HELD_OUT, Rows, Scores
+from taylorjax.boosting.train.objective import CoupledObjective, RowObjective
+from taylorjax.boosting.train.state import HELD_OUT, Objective, Rows, Scores
 from taylorjax.boosting.tree.growth import Plan
 from taylorjax.boosting.tree.layout import Totals
 from taylorjax.inputs.cluster import AXIS, Cluster, local_rows
@@ -48,6 +48,7 @@ class Surface:
     outputs: np.ndarray  # those that can move
     rows: Rows
     F: Array
+    precision: float  # of the floats that the loss is evaluated in
 
     def at(self, shift: np.ndarray) -> tuple[Scores, Totals]:
         scores, totals = compiled.evaluate(self.plan, self.cluster.mesh, self.rows, self.F, shift)
@@ -76,7 +77,13 @@ def place(setup: Setup, parts: list[Part], scores: list[np.ndarray], only: int |
     criterion, data, cluster = setup.criterion, setup.data, setup.data.cluster
     threads = min(cluster.exchange(kernels.thread_count())) // cluster.local_devices
     chosen = kernels.for_training(cluster.devices, data.rows * len(data.schema.features), threads)
-    plan = Plan(chosen, setup.options.max_depth, setup.shape.is_monotone, setup.shape.limits_interactions, AXIS if cluster.mesh else None)
+    plan = Plan(
+        chosen,
+        setup.options.max_depth,
+        setup.shape.is_monotone,
+        setup.shape.limits_interactions,
+        AXIS if cluster.mesh else None,
+    )
     # One size for all the runs of a fit, so that they compile once.
     capacity = capacity_for(
         max(sum(len(part.rows) for part in each) for each in (parts, data.parts)), cluster
@@ -108,7 +115,11 @@ def place(setup: Setup, parts: list[Part], scores: list[np.ndarray], only: int |
     ids = padded([parts[0].units.astype(np.int32)], capacity, HELD_OUT)
     rows = Rows(objective, cluster.by_rows(weight), cluster.by_rows(ids))
     outputs = np.arange(criterion.outputs) if only is None else np.array([only])
-    return Surface(plan, cluster, parts, outputs, rows, _by_rows(cluster, scores, len(outputs), capacity))
+    F, kind = (
+        _by_rows(cluster, scores, len(outputs), capacity),
+        np.float64 if criterion.users_x64 else np.float32,
+    )
+    return Surface(plan, cluster, parts, outputs, rows, F, float(np.finfo(kind).eps))
 
 
 def _by_rows(cluster: Cluster, scores: list[np.ndarray], outputs: int, capacity: int) -> Array:

@@ -102,7 +102,9 @@ def _lineage(tree: Growth, level: Array) -> tuple[Array, Array, Array]:
 
 def _narrow_sets(tree: Growth, rules: Rules, level: Array) -> Growth:
     split, was_split, parent = _lineage(tree, level)
-    return tree._replace(sets=tree.sets[parent] & jnp.where(was_split[:, None], rules.sets[tree.column[split]], -1))
+    return tree._replace(
+        sets=tree.sets[parent] & jnp.where(was_split[:, None], rules.sets[tree.column[split]], -1)
+    )
 
 
 def _narrow_bounds(tree: Growth, rules: Rules, level: Array) -> Growth:

@@ -96,7 +96,9 @@ def _from_sparse(X: Any) -> Table:
     from scipy import sparse
 
     if X.ndim > 2 or X.dtype.kind not in "biuf":
-        raise ValueError(f"a sparse X must be a table of real numbers, but has shape {X.shape} and type {X.dtype}")
+        raise ValueError(
+            f"a sparse X must be a table of real numbers, but has shape {X.shape} and type {X.dtype}"
+        )
     matrix = sparse.csr_array(X if X.ndim == 2 else X.reshape(-1, 1), copy=True)
     matrix.check_format()  # the kernels index with these arrays, and check no bounds
     matrix.sum_duplicates()

@@ -1,13 +1,16 @@
 """The Numba kernels against the plain JAX ones, which are also the accelerator path."""
 
+import functools
 import inspect
-import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+import numba
 import numpy as np
 import pandas as pd
 import pytest
+import threadpoolctl
 
 import taylorjax as tj
 from taylorjax.boosting import kernels
@@ -15,10 +18,10 @@ from taylorjax.boosting.data.bins import BinnedColumn, stack
 from taylorjax.boosting.data.edges import quantile_edges
 from taylorjax.boosting.data.schema import matrix_of
 from taylorjax.boosting.kernels import portable_tables
-from taylorjax.boosting.kernels.cpu import CpuKernels, compiling, ffi
+from taylorjax.boosting.kernels.cpu import CpuKernels, abi, compiling, ffi
 from taylorjax.boosting.kernels.portable import PortableKernels
 from taylorjax.boosting.train import compiled
-from taylorjax.boosting.tree.layout import MISSING, Binning, Growth
+from taylorjax.boosting.tree.layout import MISSING, Binning
 from taylorjax.inputs.tables.table import read_table
 
 
@@ -48,12 +51,12 @@ def fit_with(chosen, monkeypatch, *args, **options):
 )
 def test_both_kernels_grow_the_same_forest(loss, options, monkeypatch):
     data, options = mixed_table(), {"rounds": 8, "max_depth": 4} | options
-    numba = fit_with(CpuKernels(2), monkeypatch, loss, *data, **options)
+    native = fit_with(CpuKernels(2), monkeypatch, loss, *data, **options)
     plain = fit_with(PortableKernels(paired="monotone" in options), monkeypatch, loss, *data, **options)
-    np.testing.assert_array_equal(numba.trees.column, plain.trees.column)
-    np.testing.assert_array_equal(numba.trees.moves, plain.trees.moves)
-    np.testing.assert_allclose(numba.trees.value, plain.trees.value, atol=1e-7)
-    np.testing.assert_allclose(numba.history["train"], plain.history["train"], rtol=1e-8)
+    np.testing.assert_array_equal(native.trees.column, plain.trees.column)
+    np.testing.assert_array_equal(native.trees.moves, plain.trees.moves)
+    np.testing.assert_allclose(native.trees.value, plain.trees.value, atol=1e-7)
+    np.testing.assert_allclose(native.history["train"], plain.history["train"], rtol=1e-8)
 
 
 def test_the_thread_count_changes_no_bit(monkeypatch):
@@ -110,41 +113,63 @@ def test_the_accelerator_program_lowers_for_cuda_without_the_host(monkeypatch):
     monkeypatch.setattr(compiled, "run_rounds", record)
     X, y, _ = mixed_table()
     fit_with(PortableKernels(), monkeypatch, tj.losses.absolute_error, X, y, rounds=1, max_depth=2)
-    program = jax.export.export(run_rounds, platforms=["cuda"])(*calls[0]).mlir_module()
+    program = jax.export.export(jax.jit(run_rounds.__wrapped__, static_argnums=(0, 1)), platforms=["cuda"])(
+        *calls[0]
+    ).mlir_module()
     assert "stablehlo.while" in program
     assert "custom_call" not in program
 
 
-def test_the_ffi_positions_are_those_of_jaxlibs_header():
-    header = re.sub(r"//.*", "", (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text())
-    structs = dict(re.findall(r"struct (\w+) \{(.*?)\n\}", header, re.DOTALL))
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("API_MAJOR 0", "API_MAJOR 1"),
+        ("struct XLA_FFI_Buffer {", "struct XLA_FFI_Buffer { void* new;"),
+        ("Rets", "Outs"),
+    ],
+)
+def test_another_ffi_gets_the_plain_jax_kernels(old, new, tmp_path, monkeypatch):
+    assert isinstance(kernels.for_training(cpu := jax.devices("cpu")[:1], 1, 1), CpuKernels)
+    header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+    (tmp_path / "xla/ffi/api").mkdir(parents=True)
+    (tmp_path / "xla/ffi/api/c_api.h").write_text(header.replace(old, new))
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: tmp_path)
+    monkeypatch.setattr(abi, "matches_jaxlib", abi.matches_jaxlib.__wrapped__)
+    assert kernels.for_training(cpu, 1, 1) is kernels.IN_JAX and not kernels.can_scan(cpu)
 
-    def offsets(name):
-        """Each field's byte offset, and the struct's size."""
-        found, offset = {}, 0
-        for field in filter(str.strip, structs[name].split(";")):
-            *kind, label = re.findall(r"\w+", field)
-            if "*" in field or kind[-1] in ("size_t", "int64_t", "_XLA_FFI_API_STRUCT_FIELD"):
-                size = 8
-            else:
-                size = offsets(kind[-1])[1] if kind[-1] in structs else 4
-            found[label] = offset = -(-offset // min(size, 8)) * min(size, 8)
-            offset += size
-        return found, -(-offset // 8) * 8
 
-    def word(*path):
-        return sum(offsets(f"XLA_FFI_{struct}")[0][field] for struct, field in path) / 8
+@compiling.inner
+def greedy(turn, size, out):
+    out[turn.task] = np.ones(size[turn.task])[-1]
 
-    assert word(("CallFrame", "extension_start")) == ffi.FRAME_EXTENSION
-    assert word(("CallFrame", "api")) == ffi.FRAME_API
-    assert word(("CallFrame", "ctx")) == ffi.FRAME_CONTEXT
-    assert word(("CallFrame", "args"), ("Args", "args")) == ffi.FRAME_INPUTS
-    assert word(("CallFrame", "rets"), ("Rets", "rets")) == ffi.FRAME_OUTPUTS
-    assert (word(("Buffer", "data")), word(("Buffer", "dims"))) == (ffi.BUFFER_DATA, ffi.BUFFER_SHAPE)
-    assert word(("Api", "XLA_FFI_ThreadPool_Schedule")) == ffi.API_SCHEDULE
-    assert word(("Metadata_Extension", "metadata")) == ffi.EXTENSION_METADATA
-    assert word(("Metadata", "api_version"), ("Api_Version", "major_version")) == ffi.METADATA_VERSION
-    assert list(offsets("XLA_FFI_ThreadPool_Schedule_Args")[0])[2:] == ["ctx", "task", "data"]
+
+def test_a_failed_allocation_reaches_the_caller():
+    with jax.default_device(jax.devices("cpu")[0]):
+        run = jax.jit(lambda size: ffi.call(greedy, (2, 2), 2, (size,), (jax.ShapeDtypeStruct((2,), float),)))
+        with pytest.raises(jax.errors.JaxRuntimeError, match="lack of memory"):
+            jax.block_until_ready(run(np.array([1, 2**58])))
+        assert run(np.array([1, 5]))[0].tolist() == [1, 1]
+
+
+def test_a_full_disk_only_loses_the_cache(monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(numba.core.caching.IndexDataCacheFile, "save", full)
+    assert compiling.threadable(lambda x: x + 1)(2) == 3
+    assert compiling.cached(functools.partial(numba.cfunc, "int64(int64)"), lambda x: 2 * x).ctypes(4) == 8
+
+
+def test_other_numba_code_learns_nothing_about_jnp():
+    with pytest.raises(numba.TypingError):
+        numba.njit(lambda x: jnp.maximum(x, 0.0))(1.0)
+
+
+def test_threadpoolctl_limits_the_threads():
+    before = kernels.thread_count()
+    with threadpoolctl.threadpool_limits(1):
+        assert kernels.thread_count() == 1
+    assert kernels.thread_count() == before
 
 
 def test_columns_are_paired_only_on_long_tables_without_a_crowded_bin():
@@ -155,6 +180,6 @@ def test_columns_are_paired_only_on_long_tables_without_a_crowded_bin():
 
 
 def test_the_cache_digest_covers_every_file_that_is_compiled_into_a_kernel():
-    files = {Path(inspect.getfile(record)) for record in (Binning, Growth, compiling.scalar)}
+    files = {Path(inspect.getfile(record)) for record in (Binning, compiling.choice.Node, compiling.scalar)}
     files |= set(Path(ffi.__file__).parent.rglob("*.py"))
     assert len(files) > 10 and files == set(compiling.SOURCES)

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from taylorjax.boosting.kernels.cpu import cells, ffi, histograms, scanning, splits, sums, walking
 from taylorjax.boosting.kernels.cpu import binning as dense
+from taylorjax.boosting.kernels.cpu import cells, ffi, histograms, scanning, splits, sums, walking
 from taylorjax.boosting.kernels.cpu import rows as row_kernels
 from taylorjax.boosting.kernels.cpu.rows import Bins, Sorted
 from taylorjax.boosting.tree.layout import BINS, Binning, Coding, Growth, Search, Totals

@@ -50,7 +50,11 @@ def bin_cells(values: "csr_array", binning: Binning, rows: int) -> Cells:
     stored = values[:, binning.feature].tocsc()
     usual, bins = np.empty(len(binning.feature), np.uint8), np.empty(stored.nnz, np.uint8)
     cells = Cells(usual, stored.indptr.astype(np.int64), stored.indices.astype(np.int32), bins, rows)
-    in_threads(functools.partial(_bin_cells, stored.data, binning, cells), len(usual), 8 * stored.nnz / max(len(usual), 1))
+    in_threads(
+        functools.partial(_bin_cells, stored.data, binning, cells),
+        len(usual),
+        8 * stored.nnz / max(len(usual), 1),
+    )
     return cells
 
 

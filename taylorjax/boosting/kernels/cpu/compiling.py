@@ -9,21 +9,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numba
 import numpy as np
-from numba.extending import overload, register_jitable
+from numba.extending import register_jitable
 
 from taylorjax.boosting.tree import cuts, formulas, layout
 
 # All that is compiled into a kernel.
-SOURCES = [*(Path(str(m.__file__)) for m in (cuts, formulas, layout)), *sorted(Path(__file__).parent.glob("*.py"))]
+SOURCES = [
+    *(Path(str(m.__file__)) for m in (cuts, formulas, layout)),
+    *sorted(Path(__file__).parent.glob("*.py")),
+]
 OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 _MAGIC = 1.5 * 2.0**52  # adding this leaves the nearest integer in a float's low bits
 _MAGIC_BITS = int(np.float64(_MAGIC).view(np.int64))
 
-scalar: ModuleType = formulas  # kernels call it by this name, with numbers in place of arrays
-choice: ModuleType = cuts  # likewise
 inner = register_jitable(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 # For a hot loop that allocates nothing. Numba would otherwise count references to each array that it passes on.
@@ -56,13 +56,21 @@ def cached(decorator: Callable, function: Callable, variant: str = "", **bound: 
     copy.__qualname__ = f"{function.__name__}_{hashlib.sha256(settings.encode()).hexdigest()[:12]}"
     try:
         return decorator(cache=True, **OPTIONS)(copy)
-    except RuntimeError:  # neither the package's folder nor the user's cache folder can be written
+    except (RuntimeError, OSError):  # no cache folder can be written, or the disk is full
         return decorator(**OPTIONS)(copy)
 
 
 def threadable(function: Callable) -> Callable:
     """A cached kernel that Python threads can run side by side."""
-    return cached(functools.partial(numba.njit, nogil=True), function)
+    kernel = cached(functools.partial(numba.njit, nogil=True), function)
+
+    def call(*args: object) -> object:
+        try:
+            return kernel(*args)
+        except OSError:  # it was compiled, but could not be saved
+            return kernel(*args)
+
+    return call
 
 
 @functools.cache
@@ -70,24 +78,31 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in SOURCES)).hexdigest()
 
 
-# Scalar meanings for the few array operations that `formulas` uses. The two conversions avoid the CPU's own
-# instructions for int64, which AVX2 cannot vectorise.
-_SCALAR_VERSIONS: dict[Callable, Callable] = {
-    jnp.where: lambda a, b, c: b if a else c,
-    jnp.maximum: lambda a, b: a if a > b else b,
-    jnp.minimum: lambda a, b: a if a < b else b,
-    jnp.abs: lambda a: abs(a),
-    formulas.to_float: lambda a: np.int64(a + _MAGIC_BITS).view(np.float64) - _MAGIC,
-    formulas.to_int: lambda a: np.float64(a + _MAGIC).view(np.int64) - _MAGIC_BITS,
-}
+def _for_scalars(module: ModuleType, **replaced: object) -> ModuleType:
+    """A copy of the module for Numba, with some of its names replaced. The original is left as it is."""
+    copy = ModuleType(module.__name__)
+    vars(copy).update(vars(module))
+    for name, function in vars(module).items():
+        if inspect.isfunction(function) and function.__module__ == module.__name__:
+            setattr(copy, name, inlined(types.FunctionType(function.__code__, vars(copy))))
+    vars(copy).update(replaced)
+    return copy
 
 
-def _teach(function: Callable, scalar_version: Callable) -> None:
-    overload(function, strict=False, jit_options={"forceinline": True, **OPTIONS})(lambda *_: scalar_version)
-
-
-for _function, _scalar_version in _SCALAR_VERSIONS.items():
-    _teach(_function, _scalar_version)
-for _function in [*vars(formulas).values(), *vars(cuts).values()]:
-    if inspect.isfunction(_function) and _function.__module__ != "typing" and _function not in _SCALAR_VERSIONS:
-        inlined(_function)
+# Scalar meanings for the few array operations that the formulas use.
+_jnp = ModuleType("scalar_jnp")
+vars(_jnp).update(
+    where=inlined(lambda a, b, c: b if a else c),
+    maximum=inlined(lambda a, b: a if a > b else b),
+    minimum=inlined(lambda a, b: a if a < b else b),
+    abs=inlined(lambda a: abs(a)),
+    inf=np.inf,
+)
+# The two conversions avoid the CPU's own instructions for int64, which AVX2 cannot vectorise.
+scalar = _for_scalars(
+    formulas,
+    jnp=_jnp,
+    to_float=inlined(lambda a: np.int64(a + _MAGIC_BITS).view(np.float64) - _MAGIC),
+    to_int=inlined(lambda a: np.float64(a + _MAGIC).view(np.int64) - _MAGIC_BITS),
+)
+choice = _for_scalars(cuts, jnp=_jnp, formulas=scalar)

@@ -24,24 +24,16 @@ from numba.core.base import BaseContext as Context
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from taylorjax.boosting.kernels.cpu import intrinsics
-from taylorjax.boosting.kernels.cpu.compiling import Turn, cached, inner
+from taylorjax.boosting.kernels.cpu import abi, intrinsics
+from taylorjax.boosting.kernels.cpu.compiling import Turn, cached, inlined, inner
 from taylorjax.boosting.kernels.cpu.intrinsics import WORD, Typed, Values, fetch_add, peek, poke
 
 TARGET = "taylorjax_kernel"
 
-# Positions, in 64-bit words, within the structs of XLA's C API. A test compares them with jaxlib's header.
-FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_INPUTS, FRAME_OUTPUTS = 1, 2, 3, 9, 14
-BUFFER_DATA, BUFFER_SHAPE = 3, 5
-API_SCHEDULE = 17
-EXTENSION_TYPE, EXTENSION_METADATA, METADATA_VERSION = 1, 3, 3
-METADATA_QUERY = 1
-API_VERSION = 1 << 32  # 0.1, as two 32-bit halves
-
 # Words of the plan, which is each call's first input. The stages' task counts follow, as running totals.
 _KEY, _THREADS, _STAGES, _ENDS = range(4)
 # Words of a job, which threads share. It lives on the heap, because a helper may wake after the call is over.
-_NEXT, _DONE, _TOTAL, _OWNERS, _FRAME, _PLAN, _ENTRY, _REQUEST = range(8)
+_NEXT, _DONE, _TOTAL, _OWNERS, _FRAME, _PLAN, _ENTRY, _FAILED, _REQUEST = range(9)
 _REQUEST_WORDS = 5
 _TAKEN = _REQUEST + _REQUEST_WORDS  # then, for each stage, the tasks taken from the back and from the front
 
@@ -50,7 +42,8 @@ _TAKEN = _REQUEST + _REQUEST_WORDS  # then, for each stage, the tasks taken from
 _directory = np.zeros((1024, 2), np.int64)
 _loading = threading.Lock()  # XLA refuses a second handler, which two first fits at once would register
 _free_places = itertools.count()
-_HELPER_KEY = 1
+_HELPER_KEY, _MESSAGE_KEY = 1, 2
+_MESSAGE = np.frombuffer(b"a boosting kernel of taylorjax failed, most likely for lack of memory\0", np.uint8)
 _DIRECTORY_SYMBOL = "taylorjax_directory"
 llvmlite.binding.add_symbol(_DIRECTORY_SYMBOL, _directory.ctypes.data)
 _loaded: list[object] = []  # the directory and XLA keep only addresses
@@ -123,7 +116,9 @@ def _work(job: int, from_front: bool) -> None:
         tasks = peek(plan, _ENDS + stage) - first
         taken = fetch_add(job, _TAKEN + 2 * stage + from_front, 1)
         task = taken if from_front else tasks - 1 - taken
-        intrinsics.call_address(peek(job, _ENTRY), (peek(job, _FRAME), stage, task, tasks))
+        if not peek(job, _FAILED):  # a later stage would read what was never written
+            failed = intrinsics.call_address(peek(job, _ENTRY), (peek(job, _FRAME), stage, task, tasks))
+            fetch_add(job, _FAILED, failed)
         fetch_add(job, _DONE, 1)
 
 
@@ -133,6 +128,15 @@ def _release(job: int) -> None:
         _free(job)
 
 
+@inlined
+def _error(frame: int) -> int:
+    """What makes XLA end the program and raise in the caller."""
+    new_error = peek(peek(frame, abi.FRAME_API), abi.API_NEW_ERROR)
+    return intrinsics.call_address(
+        new_error, (intrinsics.on_stack((32, 0, _look_up(_MESSAGE_KEY), abi.INTERNAL_ERROR)),)
+    )
+
+
 def _help(job: int) -> int:
     _work(job, False)
     _release(job)
@@ -140,29 +144,43 @@ def _help(job: int) -> int:
 
 
 def _handle(frame: int) -> int:
-    extension = peek(frame, FRAME_EXTENSION)
-    if extension != 0 and peek(extension, EXTENSION_TYPE) & 0xFFFFFFFF == METADATA_QUERY:
-        poke(peek(extension, EXTENSION_METADATA), METADATA_VERSION, API_VERSION)
+    extension = peek(frame, abi.FRAME_EXTENSION)
+    if extension != 0 and peek(extension, abi.EXTENSION_TYPE) & 0xFFFFFFFF == abi.METADATA_QUERY:
+        poke(
+            peek(extension, abi.EXTENSION_METADATA), abi.METADATA_VERSION, abi.API_MINOR << 32 | abi.API_MAJOR
+        )
         return 0
-    plan = peek(peek(peek(frame, FRAME_INPUTS), 0), BUFFER_DATA)
+    plan = peek(peek(peek(frame, abi.FRAME_INPUTS), 0), abi.BUFFER_DATA)
     total = peek(plan, _ENDS + peek(plan, _STAGES) - 1)
     threads = min(peek(plan, _THREADS), total)
     job = _calloc(_TAKEN + 2 * peek(plan, _STAGES), 8)
-    request = (8 * _REQUEST_WORDS, 0, peek(frame, FRAME_CONTEXT), _look_up(_HELPER_KEY), job)
-    for index, word in enumerate((0, 0, total, threads, frame, plan, _look_up(peek(plan, _KEY))) + request):  # noqa: RUF005
+    if job == 0:
+        return _error(frame)
+    request = (8 * _REQUEST_WORDS, 0, peek(frame, abi.FRAME_CONTEXT), _look_up(_HELPER_KEY), job)
+    for index, word in enumerate(
+        (0, 0, total, threads, frame, plan, _look_up(peek(plan, _KEY)), 0) + request
+    ):  # noqa: RUF005
         poke(job, index, word)
     for _ in range(threads - 1):
-        if intrinsics.call_address(peek(peek(frame, FRAME_API), API_SCHEDULE), (job + 8 * _REQUEST,)) != 0:
+        if (
+            intrinsics.call_address(peek(peek(frame, abi.FRAME_API), abi.API_SCHEDULE), (job + 8 * _REQUEST,))
+            != 0
+        ):
             _release(job)
     # This thread works too and waits only for tasks that have begun, so a busy pool cannot block it.
     _work(job, True)
     _wait(job, total)
+    failed = peek(job, _FAILED)
     _release(job)
-    return 0
+    return _error(frame) if failed else 0
 
 
 def _enter(frame: int, stage: int, task: int, tasks: int) -> int:
-    _kernel(Turn(stage, task, tasks), *_arguments(frame))
+    arguments = (Turn(stage, task, tasks), *_arguments(frame))
+    try:
+        _kernel(*arguments)
+    except Exception:
+        return 1
     return 0
 
 
@@ -179,6 +197,7 @@ def _publish(key: int, function: Any) -> int:
 @functools.cache
 def _register_handler() -> None:
     _publish(_HELPER_KEY, cached(_c_function(1), _help))
+    _directory[next(_free_places)] = _MESSAGE_KEY, _MESSAGE.ctypes.data
     handler = cached(_c_function(1), _handle)
     _loaded.append(handler)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes), platform="cpu")
@@ -192,8 +211,8 @@ def _entry_point(kernel: Callable, signature: types.Type, inputs: int) -> int:
     def arguments(_: object, frame: types.Type) -> Typed:
         def generate(context: Context, builder: ir.IRBuilder, _: object, args: Values) -> ir.Value:
             places = itertools.chain(
-                ((FRAME_INPUTS, 1 + index) for index in range(inputs)),
-                ((FRAME_OUTPUTS, index) for index in itertools.count()),
+                ((abi.FRAME_INPUTS, 1 + index) for index in range(inputs)),
+                ((abi.FRAME_OUTPUTS, index) for index in itertools.count()),
             )
             return _view(context, builder, args[0], signature, places)
 
@@ -215,10 +234,10 @@ def _view(context: Context, builder: ir.IRBuilder, frame: ir.Value, kind: Any, p
     side, index = next(places)
     buffer = word(word(frame, side), index)
     element = context.get_data_type(getattr(kind, "dtype", kind))
-    data = builder.inttoptr(word(buffer, BUFFER_DATA), element.as_pointer())
+    data = builder.inttoptr(word(buffer, abi.BUFFER_DATA), element.as_pointer())
     if not isinstance(kind, types.Array):
         return context.unpack_value(builder, kind, data)
-    shape = [word(word(buffer, BUFFER_SHAPE), axis) for axis in range(kind.ndim)]
+    shape = [word(word(buffer, abi.BUFFER_SHAPE), axis) for axis in range(kind.ndim)]
     itemsize = WORD(context.get_abi_sizeof(element))
     strides = list(itertools.accumulate([itemsize, *shape[:0:-1]], builder.mul))[::-1]
     array = context.make_array(kind)(context, builder)

@@ -62,6 +62,16 @@ def call_address(_: object, address: Type, words: Type) -> Typed:
     return types.int64(types.int64, types.UniTuple(types.int64, len(words))), generate
 
 
+@intrinsic
+def on_stack(_: object, words: Type) -> Typed:
+    """The address of a copy of a tuple's words, which lasts until the calling function returns."""
+
+    def generate(context: Context, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, args[0]), WORD)
+
+    return types.int64(types.UniTuple(types.int64, len(words))), generate
+
+
 def _element(
     context: Context, builder: ir.IRBuilder, array_type: Type, array: ir.Value, index: ir.Value, kind: ir.Type
 ) -> ir.Value:

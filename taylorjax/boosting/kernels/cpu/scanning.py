@@ -7,6 +7,7 @@ sums by subtraction from the root's. What a node then lacks of its total is in t
 from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 from numpy import ndarray
 
 from taylorjax.boosting.kernels.cpu.cells import Runs
@@ -48,7 +49,9 @@ class Store(NamedTuple):
 class _Tally(NamedTuple):
     """One column's running sums for each node that has cells in it. Nodes take slots of entries as they are met."""
 
-    last: ndarray  # each node's latest entry; _UNMET before it has any, and _CLOSED if it is not to be searched
+    last: (
+        ndarray  # each node's latest entry; _UNMET before it has any, and _CLOSED if it is not to be searched
+    )
     last_bin: ndarray
     start: ndarray  # of each node's sample of columns
     node: ndarray  # in each slot
@@ -56,11 +59,13 @@ class _Tally(NamedTuple):
     running: ndarray
     histogram: ndarray  # one node's, as `histograms` would store it
     sums: ndarray  # each node's in one run
-    spread: bool  # so many rows have left node 0 that testing each for it does not pay
+    spread: np.bool_  # so many rows have left node 0 that testing each for it does not pay
 
 
 @inner
-def start(turn: Turn, g: ndarray, h: ndarray, sample: ndarray, coding: Coding, rows: Placed, sums: ndarray) -> None:
+def start(
+    turn: Turn, g: ndarray, h: ndarray, sample: ndarray, coding: Coding, rows: Placed, sums: ndarray
+) -> None:
     span = share(len(g), turn)
     part = slice(span.start, span.stop)
     encode(g[part], h[part], sample[part], coding, rows.coded[part].reshape(-1), sums[turn.task])
@@ -68,7 +73,7 @@ def start(turn: Turn, g: ndarray, h: ndarray, sample: ndarray, coding: Coding, r
 
 
 @inlined
-def _moves(tree: Growth, split: int, number: int) -> int:
+def _moves(tree: Growth, split: int, number: int) -> int | Array:
     return (tree.moves[split, number >> 3] >> (number & 7)) & 1
 
 
@@ -101,7 +106,10 @@ def split(turn: Turn, runs: Runs, rows: Placed, search: Search, tree: Growth, st
     entries, scratch, blocks = min(count, len(rows.node)) * _SLOT, new_scratch(), store.best.shape[1]
     lists = np.empty(entries, np.int64), np.empty((entries, 2), np.int64), np.empty((BINS, 2), np.int64)
     by_node = np.empty((4, count), np.int64)
-    spread, sums = np.count_nonzero(rows.node[::_STRIDE]) * _STRIDE > _FEW_MOVED * len(rows.node), np.empty((count, 2), np.int64)
+    spread, sums = (
+        np.count_nonzero(rows.node[::_STRIDE]) * _STRIDE > _FEW_MOVED * len(rows.node),
+        np.empty((count, 2), np.int64),
+    )
     tally = _Tally(by_node[0], by_node[1], by_node[2], by_node[3], lists[0], lists[1], lists[2], sums, spread)
     winner, top = np.full(count, -1), np.zeros(count)
     for index in range(count):
@@ -171,7 +179,9 @@ def _scan(
 
 
 @inlined
-def _tally(runs: Runs, column: int, rows: Placed, root: ndarray, level: int, long_run: int, tally: _Tally) -> int:
+def _tally(
+    runs: Runs, column: int, rows: Placed, root: ndarray, level: int, long_run: int, tally: _Tally
+) -> int:
     """Return the number of slots taken, of which the first is node 0's. Long runs are summed by node first."""
     (coded, node), running, bins, sums, row_of = rows, tally.running, tally.bin, tally.sums, runs.row
     taken, own, end, gone_first, gone_second = 1, U(0), U(runs.ends[column]), 0, 0
@@ -196,7 +206,11 @@ def _tally(runs: Runs, column: int, rows: Placed, root: ndarray, level: int, lon
                     gone_first, gone_second = gone_first + coded[row, 0], gone_second + coded[row, 1]
                     taken = _add(tally, taken, node[row], number, coded[row, 0], coded[row, 1])
         own += U(1)
-        running[own, 0], running[own, 1], bins[own] = root[run, 0] - gone_first, root[run, 1] - gone_second, number
+        running[own, 0], running[own, 1], bins[own] = (
+            root[run, 0] - gone_first,
+            root[run, 1] - gone_second,
+            number,
+        )
     if tally.last[0] != _CLOSED:
         tally.last[0] = own
     return taken
@@ -219,7 +233,14 @@ def _add(tally: _Tally, taken: int, index: int, number: int, first: int, second:
 
 @inlined
 def _search(
-    tally: _Tally, span: Pair, usual: int, rest: Pair, column: int, search: Search, node: Node, scratch: Scratch
+    tally: _Tally,
+    span: Pair,
+    usual: int,
+    rest: Pair,
+    column: int,
+    search: Search,
+    node: Node,
+    scratch: Scratch,
 ) -> float:
     """The greatest contrast of a node that has this `span` of entries, and the `rest` in the usual bin."""
     (zeros, last), sign, unordered = span, search.rules.monotone[column], search.columns.unordered[column]

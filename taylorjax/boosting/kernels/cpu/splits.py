@@ -86,7 +86,9 @@ def try_column(
 
 
 @inner
-def try_cuts(running: ndarray, cuts: int, first: int, second: int, sign: int, node: Node, out: ndarray) -> float:
+def try_cuts(
+    running: ndarray, cuts: int, first: int, second: int, sign: int, node: Node, out: ndarray
+) -> float:
     """Each cut's left side has its pair of `running` sums, plus the pair `first` and `second`."""
     # Floats that are not negative order as their bits do, and an integer maximum vectorises.
     top, sums = np.int64(0), running.flat
@@ -144,7 +146,9 @@ def make_split(
     gain = choice.gain(top, node, rules)
     if gain == 0:
         return
-    cuts = try_column(histogram, columns.bin_count[column], unordered, rules.monotone[column], node, scratch)[1]
+    cuts = try_column(histogram, columns.bin_count[column], unordered, rules.monotone[column], node, scratch)[
+        1
+    ]
     side = place = 0
     while not choice.is_best(scratch.contrast[side, place], top):
         side, place = (1, 0) if place + 1 == cuts else (side, place + 1)

@@ -1,8 +1,11 @@
 """Python's threads, for the kernels that run outside the round loop."""
 
+import functools
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numba
 
@@ -13,7 +16,7 @@ THREADED_WORK = 1_000_000
 
 
 def thread_count() -> int:
-    """The cores that this process may use, within the limits set for OpenMP and for Numba."""
+    """The cores that this process may use, within the limits set for OpenMP, Numba and threadpoolctl."""
     limits = [core_count(), numba.config.NUMBA_NUM_THREADS]
     openmp = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
     if openmp.isdigit():
@@ -23,7 +26,16 @@ def thread_count() -> int:
         limits.append(numba.get_num_threads())
     except ValueError:
         pass
+    if "threadpoolctl" in sys.modules:  # it can have set no limit otherwise
+        limits += [pool.num_threads for pool in _pools(len(sys.modules))]
     return max(1, min(limits))
+
+
+@functools.lru_cache(1)
+def _pools(modules: int) -> list[Any]:
+    """OpenMP's, or else BLAS's. Finding them takes milliseconds, so it is done again only after an import."""
+    found = sys.modules["threadpoolctl"].ThreadpoolController()
+    return found.select(user_api="openmp").lib_controllers or found.lib_controllers
 
 
 def in_threads[T](function: Callable[[int, int], T], count: int, cost: float) -> list[T]:

@@ -96,7 +96,11 @@ def _score_rows(
 def _score_cells(cells: Cells, walk: tuple, trees: int, scores: ndarray, start: int, stop: int) -> None:
     """A block of rows holds the usual bins, and only its own cells are written and taken back."""
     (usual, ends, row, number, _), width = cells, len(cells.usual)
-    bins, first, last = np.zeros((max(width, 1), min(BLOCK, stop - start)), np.uint8), ends.copy(), ends.copy()
+    bins, first, last = (
+        np.zeros((max(width, 1), min(BLOCK, stop - start)), np.uint8),
+        ends.copy(),
+        ends.copy(),
+    )
     for c in range(width):
         bins[c] = usual[c]
         first[c] = last[c] = ends[c] + np.searchsorted(row[ends[c] : ends[c + 1]], start)
