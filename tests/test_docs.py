@@ -42,6 +42,10 @@ def test_the_shap_recipe_colours_its_points_and_names_its_categories(table):
     exec(recipe, {"X": X, "forest": forest, "values": forest.shap_values(X[:100]), "pd": pd})
     swarm, by_age, by_region = (pyplot.figure(number).axes[0] for number in pyplot.get_fignums())
     coloured = [points.get_array() for points in swarm.collections if points.get_array() is not None]
-    assert any(np.allclose(np.sort(colours)[20:80], np.sort(X["age"][:100])[20:80]) for colours in coloured if len(colours) == 100)
+    assert any(
+        np.allclose(np.sort(colours)[20:80], np.sort(X["age"][:100])[20:80])
+        for colours in coloured
+        if len(colours) == 100
+    )
     np.testing.assert_allclose(np.sort(by_age.collections[0].get_offsets()[:, 0]), np.sort(X["age"][:100]))
     assert {label.get_text() for label in by_region.get_xticklabels()} == {"north", "south"}

@@ -42,6 +42,7 @@ def main():
     )
     for script, data in [
         ("speed_boost", "tabular"),
+        ("speed_sparse_ranking", None),
         ("speed_minimize", "nist"),
         ("speed_sweep", None),
         ("speed_ode", None),

@@ -1,6 +1,6 @@
 """Sparse tables beside XGBoost, and ranking beside LightGBM's lambdarank. Fits are warm, and include binning.
 
-    python experiments/benchmarks/speed_sparse_ranking.py [--part sparse ranking]
+python experiments/benchmarks/speed_sparse_ranking.py [--part sparse ranking]
 """
 
 import argparse
@@ -28,7 +28,12 @@ def sparse_tables():
     flags, noise = amounts.sign(), random.normal(size=ROWS + TESTED)
     full = random.normal(size=(ROWS + TESTED, 5))
     yield "flags", flags, flags @ effects + noise, 100
-    yield "flags and five full columns", sparse.hstack([full, flags], "csr"), flags @ effects + full.sum(1) + noise, 50
+    yield (
+        "flags and five full columns",
+        sparse.hstack([full, flags], "csr"),
+        flags @ effects + full.sum(1) + noise,
+        50,
+    )
     yield "amounts", amounts, amounts @ effects + noise, 10
 
 
@@ -56,7 +61,9 @@ def compare_sparse():
 def queries():
     random = np.random.default_rng(7)
     for count, typical, columns in (3000, 60, 100), (6000, 15, 20):
-        groups = np.repeat(np.arange(count), np.ceil(random.lognormal(np.log(typical), 0.7, count)).astype(int))
+        groups = np.repeat(
+            np.arange(count), np.ceil(random.lognormal(np.log(typical), 0.7, count)).astype(int)
+        )
         X = random.standard_normal((len(groups), columns), np.float32)
         score = signals(X, 1)[0] + random.normal(size=count)[groups] + random.logistic(size=len(groups))
         grades = np.digitize(score, np.quantile(score, [0.5, 0.8, 0.94, 0.98]))
@@ -95,7 +102,9 @@ def rank_with_lightgbm(X, y, groups, rounds, share):
 
 
 def compare_ranking():
-    print(f"| Table, rows | First call, s | {' | '.join(SETTINGS)} | (NDCG@{TOP}, ours and LightGBM's; seconds)")
+    print(
+        f"| Table, rows | First call, s | {' | '.join(SETTINGS)} | (NDCG@{TOP}, ours and LightGBM's; seconds)"
+    )
     for name, X, y, groups in queries():
         train, test = ((X[side], y[side], groups[side]) for side in (groups % 2 == 0, groups % 2 == 1))
         cells = [f"{name}, {len(train[1]):,}", f"{timed(rank_with_taylorjax, *train, 100, 1.0)[0]:.1f}"]
@@ -109,7 +118,9 @@ def compare_ranking():
 
 if __name__ == "__main__":
     parts = {"sparse": compare_sparse, "ranking": compare_ranking}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--part", nargs="+", choices=parts, default=parts)
     for part in parser.parse_args().part:
         parts[part]()

@@ -1,6 +1,5 @@
 """`boost`: read and check the arguments, and hand them to the fit."""
 
-import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -8,28 +7,35 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from taylorjax.boosting.arguments import (
+    check_link,
+    check_metric,
+    check_monotone,
+    check_needs,
+    read_data,
+    read_guess,
+    refuse_for_coupled,
+)
 from taylorjax.boosting.data import kinship
-from taylorjax.boosting.data.dataset import Given, agree, read_given
-from taylorjax.boosting.data.folds import is_index_list, read_index_list
+from taylorjax.boosting.data.dataset import agree
 from taylorjax.boosting.fitting import Wishes, fit
-from taylorjax.boosting.judge.splits import Masks
-from taylorjax.boosting.judge.watch import Watch
+from taylorjax.boosting.judge.watch import Watch, as_metric
 from taylorjax.boosting.model.forest import Forest
 from taylorjax.boosting.options import MAX_OUTPUTS, Options, check_sizes, shared_outputs
 from taylorjax.boosting.shape import read_shape
-from taylorjax.boosting.train.criterion import agree_outputs, check_class_codes, read_criterion
-from taylorjax.boosting.train.grouping import NEEDS_GROUPS, check_padding
+from taylorjax.boosting.train.criterion import (
+    agree_outputs,
+    check_class_codes,
+    needed_outputs,
+    read_criterion,
+)
+from taylorjax.boosting.train.grouping import check_padding
 from taylorjax.boosting.train.surface import Setup
-from taylorjax.inputs.cluster import Cluster, choose_cluster
-from taylorjax.inputs.groups import read_groups
-from taylorjax.inputs.options import check_count, check_number
-from taylorjax.inputs.tables.row_order import check_same_order
-from taylorjax.inputs.tables.table import is_sparse, on_host
+from taylorjax.inputs.cluster import choose_cluster
+from taylorjax.inputs.options import check_count
+from taylorjax.inputs.tables.table import is_sparse
 from taylorjax.losses.loss import Loss, as_loss
 from taylorjax.program.tracing import is_tracer
-
-# A forest that is continued is checked for monotonicity along so many rows.
-_LINES = 64
 
 
 def boost(
@@ -108,28 +114,19 @@ def boost(
             raise TypeError("boost cannot run under jit, vmap or tj.sweep; use a Python loop or GridSearchCV")
         loss, options = as_loss(loss), options.checked()
         outputs = check_count("outputs", outputs, 1, MAX_OUTPUTS)
-        _check_link(earlier, loss)
+        check_link(earlier, loss)
         for name, function in ("metric", metric), ("callback", callback):
             if not (function is None or callable(function)):
                 raise TypeError(f"{name} must be a function, not {function!r}")
-        given, labels, share, masks = _read_data((X, y, weights, groups), validation)
-        for each in (loss, metric):
-            if isinstance(each, Loss):
-                _check_needs(each, given, len(labels), cluster)
-        _refuse_for_coupled(loss, options, shared)
-        needed = [
-            loss.outputs(loss.observed(each.y)) if callable(loss.outputs) else loss.outputs for each in given
-        ]
-    if (
-        len(
-            set(
-                cluster.exchange(
-                    (options, len(given), share, len(masks), len(labels), metric is None, callback is None)
-                )
-            )
-        )
-        > 1
-    ):
+        given, labels, share, masks = read_data(loss, (X, y, weights, groups), validation)
+        metric = as_metric(metric, loss) if isinstance(metric, Loss) else metric
+        losses = [each for each in (loss, metric) if isinstance(each, Loss)]
+        for each in losses:
+            check_needs(each, given, len(labels), cluster)
+        refuse_for_coupled(loss, options, shared)
+        needed = [needed_outputs(loss, each.y) for each in given]
+    form = options, len(given), share, len(masks), len(labels), metric is None, callback is None
+    if len(set(cluster.exchange(form))) > 1:
         raise ValueError("every process must call boost with the same options")
     if outputs == 1 and not earlier:
         check_class_codes(loss, given[0].y, cluster)
@@ -139,14 +136,18 @@ def boost(
     del given  # a frame's converted columns take as much memory as the matrix
     check_sizes(options, data, outputs)
     criterion, data = read_criterion(loss, kinship.with_groups(data, labels), outputs)
-    if loss.by_group:
-        kinship.check_whole_groups(data)
+    for each in losses:
+        if each.by_group:
+            kinship.check_whole_groups(data)
+            own, read = (criterion, data) if each is loss else read_criterion(each, data, outputs)
+            with cluster.failing_together():
+                check_padding(own, jax.tree.map(read.parts[0].take, read.parts[0].y), read.parts[0].units)
     with cluster.failing_together():
-        if loss.by_group:
-            check_padding(criterion, jax.tree.map(data.parts[0].take, data.parts[0].y), data.parts[0].units)
+        if isinstance(metric, Loss):
+            check_metric(metric, data.parts[0].y, outputs)
         wishes = Wishes(
             earlier,
-            None if earlier else _read_guess(start, outputs),
+            None if earlier else read_guess(start, outputs),
             shared_outputs(shared, outputs),
             share,
             masks,
@@ -154,105 +155,7 @@ def boost(
         )
         shape = read_shape(monotone, interactions, data.schema, outputs)
         if earlier and shape.is_monotone:
-            _check_monotone(earlier, shape.signs, on_host(data.parts[0].values[:_LINES], dense=True))
+            check_monotone(earlier, shape.signs, data.parts[0].values)
     # Histograms need int64 in either float mode. The user's own arrays and loss stay outside this scope.
     with jax.enable_x64(True):
         return fit(Setup(criterion, data, options, shape, np.eye(outputs), 0), wishes)
-
-
-def _read_data(data: tuple, validation: Any) -> tuple[list[Given], list, float | None, Masks]:
-    """The training rows and any given for validation; their groups; the share of rows to hold out; and any splits."""
-    labels: list[tuple[np.ndarray, list[str]]] = []
-    given, share, masks = [], None, []
-
-    def read(prefix: str, X: object, y: object, weights: object = None, groups: object = None) -> None:
-        given.append(read_given(X, y, weights, prefix))
-        check_same_order(
-            {f"{prefix}X": X, f"{prefix}y": y, f"{prefix}weights": weights, f"{prefix}groups": groups}
-        )
-        if groups is not None:
-            if len(labels) < len(given) - 1:
-                raise ValueError("the validation rows have groups, but the training rows have none")
-            labels.append(read_groups(groups, len(given[-1].weight), f"{prefix}groups"))
-
-    read("", *data)
-    X, groups, rows = data[0], data[3], len(given[0].weight)
-    if hasattr(validation, "get_n_splits"):
-        # A splitter takes only the number of rows from X, and that from y unless it stratifies.
-        target = None if isinstance(given[0].y, dict) else given[0].y
-        validation = iter(validation.split(X if hasattr(X, "shape") else np.zeros(rows), target, groups))
-    if is_index_list(validation):
-        masks = read_index_list(validation, rows)
-    elif isinstance(validation, tuple | list) and len(validation) in (2, 3, 4):
-        read("validation ", *validation)
-    elif isinstance(validation, float):
-        share = check_number("validation", validation, above=0, below=1)
-    elif validation is not None:
-        raise ValueError(
-            "validation must be (X, y), (X, y, weights), (X, y, weights, groups), a share of the rows below 1.0, "
-            "a scikit-learn splitter, or a list of (train, held_out) indices"
-        )
-    return given, labels, share, masks
-
-
-def _check_needs(loss: Loss, given: list[Given], labelled: int, cluster: Cluster) -> None:
-    """Of the fit's loss, or of a metric. So many of the tables have groups."""
-    for each in given if loss.check else ():
-        loss.check(loss.observed(each.y))  # type: ignore[misc]
-    if loss.by_group and labelled < len(given):
-        raise ValueError(NEEDS_GROUPS + ". Pass validation=(X, y, None, groups)" * (labelled > 0))
-    if loss.couples_all and any((each.weight != 1).any() for each in given):
-        raise _no_terms("weights")
-    if loss.couples_all and len(cluster.devices) > 1:
-        raise _no_terms("several devices")
-
-
-def _read_guess(start: object, outputs: int) -> np.ndarray | None:
-    if start is None:
-        return None
-    guess = np.asarray(start)
-    if guess.dtype.kind not in "iuf" or guess.shape not in ((), (outputs,)) or not np.isfinite(guess).all():
-        raise TypeError(
-            f"start must be a forest to continue, or a finite number for each of the {outputs} outputs, not "
-            f"{start!r}; put an offset for each row in y"
-        )
-    return np.full(outputs, guess, float)
-
-
-def _check_link(earlier: Forest | None, loss: Loss) -> None:
-    # Sorting quantiles does not change what their scores mean.
-    links = [
-        each and ("identity" if each.startswith("sorted") else each)
-        for each in (earlier and earlier.link, loss.link)
-    ]
-    if all(links) and links[0] != links[1]:
-        raise ValueError(f"the start forest has the {links[0]} link, and this loss the {links[1]} link")
-
-
-def _check_monotone(start: Forest, signs: np.ndarray, rows: np.ndarray) -> None:
-    """New trees cannot undo an earlier forest's breach, so look for one along some rows."""
-    if not np.array_equal(start.mixing, np.eye(start.outputs)):
-        raise ValueError("monotone cannot continue a forest whose outputs were decorrelated; start afresh")
-    used, places = np.unique(np.asarray(start.binning.feature), return_inverse=True)
-    narrow = dataclasses.replace(start, binning=start.binning._replace(feature=places))
-    for place in np.flatnonzero(signs.any(0)[used]):
-        edges, feature = np.asarray(start.binning.edges)[places == place], used[place]
-        grid = np.unique(np.append(edges[~np.isnan(edges)], -np.inf))
-        if count := len(start.schema.features[feature].categories):
-            grid = np.arange(count)
-        lines = rows[:, used].astype(float).repeat(len(grid), axis=0)
-        lines[:, place] = np.tile(grid, len(rows))
-        sums = narrow.sums(lines).reshape(start.outputs, len(rows), len(grid))
-        if (signs[:, feature, None, None] * np.diff(sums) < -1e-12 * np.abs(sums).max(initial=0)).any():
-            raise ValueError(f"the start forest is not monotone in {start.feature_names[feature]!r}")
-
-
-def _refuse_for_coupled(loss: Loss, options: Options, shared: object) -> None:
-    if loss.couples_all and options.subsample not in (None, 1):
-        raise _no_terms("subsample")
-    if loss.couples_rows and shared is not None:
-        raise _no_terms("shared")
-
-
-def _no_terms(option: str) -> ValueError:
-    return ValueError(f"{option} cannot work with a loss that couples rows: it has no term for each")

@@ -51,7 +51,12 @@ def fit(setup: Setup, wishes: Wishes) -> Forest:
         setup, learnt = _survey(setup, wishes)
 
     divides = arrangement.judged or wishes.masks
-    if divides and (splits := choose_splits(setup, wishes.masks, gradients, arrangement.linked)).judges:
+    # A metric is owed every held-out row. Without one of its rows, a group would mean something else.
+    tames = wishes.watch.metric is None and not setup.criterion.loss.by_group
+    if (
+        divides
+        and (splits := choose_splits(setup, wishes.masks, gradients, arrangement.linked, tames)).judges
+    ):
         del surface, gradients
         way = fit_learnt if learnt and arrangement.judged else fit_judged
         forest, history = way(setup, earlier, splits, arrangement, wishes.watch)
@@ -123,9 +128,9 @@ def _checked_gradients(surface: Surface, constant: np.ndarray, wanted: bool) -> 
 def _fit_plainly(
     setup: Setup, run: Trainer, earlier: Forest, rounds: int, watch: Watch
 ) -> tuple[Forest, History]:
-    watched = setup.data.parts[-1:] if watch.metric is not None else []
+    watched = setup.data.parts[-1:]
     course = Course(
-        setup, [run], watch, watch.gauges(setup, watched, [scorer(setup, earlier)(part) for part in watched])
+        setup, [run], watch, watch.gauges(setup, watched, (scorer(setup, earlier)(p) for p in watched))
     )
     rounds, nothing = follow(run, rounds, course).rounds, np.zeros(earlier.outputs)
     draft = run.draft(rounds)._replace(constant=nothing)  # the run's constant is the forest's start

@@ -24,7 +24,7 @@ from taylorjax.program.tracing import is_traced
 MAX_COUPLED_ROWS = 50_000
 
 
-def row_derivatives(loss: Callable, y: Any, F: Any, groups: Any = None) -> tuple[Array, Array]:
+def row_derivatives(loss: Callable, y: Any, F: Any, groups: object = None) -> tuple[Array, Array]:
     """Each observation's gradient g and Hessian h of `loss(y, F)`, by autodiff.
 
     For F of shape (rows,), both have that shape. For (rows, outputs), h is (rows, outputs, outputs).
@@ -47,7 +47,7 @@ def row_derivatives(loss: Callable, y: Any, F: Any, groups: Any = None) -> tuple
     return (_coupled_derivatives if loss.couples_rows else _separate_derivatives)(frozen, y, F)
 
 
-def by_groups(loss: Loss, y: Any, F: Any, groups: Any) -> tuple[Array, Array, Array]:
+def by_groups(loss: Loss, y: Any, F: Any, groups: object) -> tuple[Array, Array, Array]:
     """Each row's share of its group's loss, its g, and its h."""
     if groups is None:
         raise ValueError(NEEDS_GROUPS)

@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
@@ -40,7 +40,7 @@ class BoostingEstimator(BaseEstimator):
         devices: Any = None,
         max_rounds: int | None = None,
         shared: Any = None,
-        interactions: Any = None,
+        interactions: Iterable[Iterable[str | int]] | None = None,
         metric: Callable | None = None,
         callback: Callable | None = None,
     ) -> None:
@@ -119,6 +119,11 @@ class BoostingEstimator(BaseEstimator):
                 dict(zip(("X_val", "y_val", "sample_weight_val", "groups_val"), held, strict=True))
             )
             options["validation"] = _as_table(held[0], fewest=1), read_y(held[1]), *held[2:]
+        if loss.by_group and train[3] is None:
+            raise ValueError(
+                "this loss is by group, so fit needs groups=. A search passes them on only with scikit-learn's "
+                "metadata routing, after set_fit_request(groups=True).set_score_request(groups=True)"
+            )
         X = _as_table(train[0], fewest=1)
         self.forest_ = boost(X=X, y=read_y(train[1]), weights=train[2], groups=train[3], seed=seed, **options)
         self.loss_ = loss

@@ -39,11 +39,11 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
         y: Any,
         sample_weight: ArrayLike | None = None,
         *,
-        groups: Any = None,
+        groups: object = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: ArrayLike | None = None,
-        groups_val: Any = None,
+        groups_val: object = None,
     ) -> Self:
         """Validation rows, if given, choose the number of rounds and are never trained on."""
         self._require_y(y)
@@ -97,12 +97,12 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
             )
         return True
 
-    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+    def predict(self, X: Any, offset: ArrayLike | None = None) -> np.ndarray:
         decision = self.decision_function(X, offset)
         return self.classes_[decision.argmax(1) if decision.ndim > 1 else (decision > 0).astype(int)]
 
     @available_if(_offers_probabilities)
-    def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
+    def predict_proba(self, X: Any, offset: ArrayLike | None = None) -> np.ndarray:
         """The probability of each of `classes_`, through the loss's link or else as its gradients imply."""
         X = self._table(X)
         if _link_gives_probabilities(self.loss_):
@@ -110,7 +110,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
             return p if p.ndim > 1 else np.stack([1 - p, p], axis=1)
         return probabilities.implied_probabilities(self.loss_, self._scores(X, offset), len(self.classes_))
 
-    def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
+    def decision_function(self, X: Any, offset: ArrayLike | None = None) -> np.ndarray:
         """Log-odds for two classes, and otherwise log-probabilities up to a constant.
 
         For a loss that implies no probabilities, minus each class's loss stands in for its log-probability.
@@ -124,7 +124,7 @@ class BoostingClassifier(ClassifierMixin, BoostingEstimator):
             decision = -probabilities.class_losses(self.loss_, self._scores(X, offset), len(self.classes_))
         return decision[:, 1] - decision[:, 0] if decision.shape[1:] == (2,) else decision
 
-    def _scores(self, X: Any, offset: Any) -> np.ndarray:
+    def _scores(self, X: Any, offset: ArrayLike | None) -> np.ndarray:
         return np.asarray(self.forest_.predict(X, offset=offset))
 
 

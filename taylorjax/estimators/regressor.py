@@ -36,11 +36,11 @@ class BoostingRegressor(RegressorMixin, BoostingEstimator):
         y: Any,
         sample_weight: ArrayLike | None = None,
         *,
-        groups: Any = None,
+        groups: object = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: ArrayLike | None = None,
-        groups_val: Any = None,
+        groups_val: object = None,
     ) -> Self:
         """Validation rows, if given, choose the number of rounds and are never trained on."""
         self._require_y(y)
@@ -53,14 +53,14 @@ class BoostingRegressor(RegressorMixin, BoostingEstimator):
         )
         return self
 
-    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+    def predict(self, X: Any, offset: ArrayLike | None = None) -> np.ndarray:
         """The response (for a distribution, its mean), or the score if the loss has no link."""
         X = self._table(X)
         respond = self.forest_.predict_response if self.forest_.link else self.forest_.predict
         response = np.asarray(respond(X, offset=offset))
         return response[:, 0] if self.loss_ in (losses.normal, losses.negative_binomial) else response
 
-    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None, groups: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None, groups: object = None) -> float:
         """R² where y is shaped like the predictions. Otherwise, and for a quantile or groups, minus the mean loss."""
         check_same_order({"X": X, "y": y, "sample_weight": sample_weight, "groups": groups})
         predicted = self.predict(X)

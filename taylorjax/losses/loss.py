@@ -37,7 +37,7 @@ def link_function(link: str, outputs: int | None = None) -> Callable | None:
 
 
 def with_offset(F: Any, offset: Any, link: str | None) -> Any:
-    """An offset has the shape of F, or is one number for a row's outputs: for a distribution's first, or else for all."""
+    """An offset has the shape of F, or is one number a row: for a distribution's first output, or else for all."""
     if np.shape(offset) == np.shape(F):
         return F + offset
     if not np.ndim(F) or np.shape(offset) != F.shape[:-1]:

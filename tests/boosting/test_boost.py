@@ -157,7 +157,6 @@ def test_a_bad_loss_is_explained(loss, message):
         ({"validation": [([0, 1], [])]}, "no rows on one side"),
         ({"validation": []}, "no splits"),
         ({"devices": 99}, "devices=99"),
-        ({"X": np.zeros((len(X), 500)), "max_depth": 14}, "GiB of histograms"),
         ({"rounds": 10**7}, "limit"),
         *(
             ({name: value}, name)
@@ -225,3 +224,9 @@ def test_ctrl_c_ends_a_fit_that_would_take_hours_and_only_a_terminal_gets_a_bar(
         """
     )
     assert printed.split() == ["True", "False"]
+
+
+def test_histograms_past_the_limit_are_refused_where_they_would_be_stored(monkeypatch):
+    monkeypatch.setattr("taylorjax.boosting.kernels.can_scan", lambda devices: False)
+    with pytest.raises(ValueError, match="GiB of histograms"):
+        tj.boost(SQUARED, np.zeros((len(X), 500)), Y, max_depth=14)

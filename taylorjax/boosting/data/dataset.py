@@ -78,7 +78,7 @@ def agree(given: list[Given], earlier: Schema | None, cluster: Cluster) -> Datas
     schemas, sizes, forms = zip(*cluster.exchange((schema, mine, gaps)), strict=True)
     schema, totals = merge(schemas, keep_codes=earlier is not None), np.sum(sizes, axis=0)
     if None not in forms and schema.numeric:
-        had_gaps = any(forms) or (earlier is not None and earlier.absent == "zero or missing")
+        had_gaps = any(forms) or (earlier is not None and earlier.absent != "zero")
         schema = dataclasses.replace(schema, absent="zero or missing" if had_gaps else "zero")
     first_id, parts = sum(size[0][0] for size in sizes[: cluster.rank]), []
     with cluster.failing_together():

@@ -32,11 +32,8 @@ def fit_judged(
     own, train = scorer(setup, earlier), setup.data.parts[0]
     (turns := Turns(setup, splits, arrangement, own, watch)).fit()
     kept, level, held = list(turns.kept.values()), turns.verdict.level, [part for _, part in splits.judges]
-    if (
-        gauges := watch.gauges(setup, held, turns.verdict.scores)
-        if level.any() and not arrangement.linked
-        else []
-    ):
+    gauges = watch.gauges(setup, held, turns.verdict.scores) if level.any() and not arrangement.linked else []
+    if gauges:
         for gauge in gauges:
             gauge.curve.append(gauge.measure(gauge.F + level[:, None]))
         unshifted, shifted = mean_metric(gauges)
@@ -49,11 +46,7 @@ def fit_judged(
             assemble(earlier, [turn.drafts[i] for turn in kept], rounds, level) for i in range(len(held))
         ]
         history = {"train": replayed(setup, [forest], [train]), "validation": replayed(setup, judges, held)}
-        gauges = watch.gauges(setup, held, list(map(own, held)))
-        for gauge, judge in zip(gauges, judges, strict=False):
-            new = Trees(*(array[len(earlier.trees.value) :] for array in judge.trees))
-            gauge.catch_up(Draft(np.arange(judge.outputs), level, unstack(judge.binning), new))
-        return forest, history | ({"metric": mean_metric(gauges)} if gauges else {})
+        return forest, history | _replayed_metric(setup, watch, own, judges, held)
     history = kept[0].history | {"train": finals[0][1][: rounds + 1]}
     if level.any():
         totals = place(setup, [train], [scorer(setup, forest)(train)]).at(0 * level)[1]
@@ -76,11 +69,8 @@ def fit_learnt(
         options, rounds=options.rounds and options.rounds + earlier.rounds, max_rounds=None
     )
     origin = scorer(setup, dataclasses.replace(earlier, trees=no_trees()))
-    (
-        turns := Turns(
-            setup._replace(options=longer), splits._replace(alike=False), arrangement, origin, watch
-        )
-    ).fit()
+    turns = Turns(setup._replace(options=longer), splits._replace(alike=False), arrangement, origin, watch)
+    turns.fit()
     # An output with no turn keeps its trees, around the level that the judges found for a constant.
     mean = setup.data.cluster.total(own(train).sum(1)) / setup.data.cluster.total(len(train.rows))
     offset, drafts = earlier.start - mean, []
@@ -93,9 +83,23 @@ def fit_learnt(
         drafts.append(follow(run, rounds).draft(rounds))
         offset[turn.footing.outputs] = 0
     forest = _assembled(setup, earlier, drafts, turns.verdict.level + offset, watch)
-    if setup.criterion.traced is None:
-        return forest, {"train": mean_curve([run], held_out=False)}
-    return forest, {"train": replayed(setup, [forest], [train])}
+    losses = (
+        mean_curve([run], held_out=False)
+        if setup.criterion.traced is None
+        else replayed(setup, [forest], [train])
+    )
+    return forest, {"train": losses} | _replayed_metric(setup, watch, own, [forest], [train])
+
+
+def _replayed_metric(
+    setup: Setup, watch: Watch, own: Scorer, forests: list[Forest], parts: list[Part]
+) -> History:
+    """Of each forest on its part, from the rounds that were `done` onwards."""
+    gauges = watch.gauges(setup, parts, map(own, parts))
+    for gauge, forest in zip(gauges, forests, strict=False):
+        new = Trees(*(array[setup.done * forest.outputs :] for array in forest.trees))
+        gauge.catch_up(Draft(np.arange(forest.outputs), forest.start, unstack(forest.binning), new))
+    return {"metric": mean_metric(gauges)} if gauges else {}
 
 
 def _refitted(turn: Turn, own: Scorer, rows: Part | None) -> tuple[Draft, np.ndarray]:

@@ -43,12 +43,7 @@ class Course:
 
 def best_rounds(course: Course) -> int:
     """Advance the runs, and return the number of rounds at which the metric is least, or else the held-out loss."""
-    setup, runs, options, outputs = (
-        course.setup,
-        course.runs,
-        course.setup.options,
-        course.setup.criterion.outputs,
-    )
+    runs, options, outputs = course.runs, course.setup.options, course.setup.criterion.outputs
     rate, limit = options.learning_rate, options.max_rounds if options.rounds is None else options.rounds
     patience = int(np.clip(PATIENCE / rate, 20, 500))
     if limit is None:
@@ -59,7 +54,7 @@ def best_rounds(course: Course) -> int:
         ThreadPoolExecutor(kernels.thread_count()) as pool,
         progress_bar(options.rounds, "choosing rounds", "round") as bar,
     ):
-        while (done := runs[0].rounds) < limit and not course.watch.stopped:
+        while (done := runs[0].rounds) < limit:
             # The first window compiles, which every thread would otherwise do for itself.
             each = pool.map if done and len(runs) > 1 and runs[0].plan.kernels.takes_one_core else map
             list(each(functools.partial(_run_until, min(done + patience // 2, limit)), runs))
@@ -67,11 +62,10 @@ def best_rounds(course: Course) -> int:
             history = course.history()
             best = np.fmin.accumulate(history.get("metric", history["validation"]))
             best = best[np.isfinite(best)]
-            course.watch.report(setup, history)
             stalled = len(best) > patience and best[-1 - patience] - best[-1] <= _PROGRESS * (
                 best[0] - best[-1]
             )
-            if stalled and options.rounds is None:
+            if course.watch.report(course.setup, history) or (stalled and options.rounds is None):
                 break
     history = course.history()
     if np.isnan(judged := history.get("metric", history["validation"])).all():
@@ -83,13 +77,13 @@ def follow(run: Trainer, rounds: int, course: Course | None = None) -> Trainer:
     """A `course` of this one run is reported on, and may stop it early."""
     window = _REPORTED_ROUNDS if course and course.watch.callback is not None else rounds
     with progress_bar(rounds, "boosting", "round") as bar:
-        while run.rounds < rounds and not (course and course.watch.stopped):
+        while run.rounds < rounds:
             end = min(run.rounds + window, rounds)
             while run.rounds < end:
                 run.advance(end - run.rounds)
                 bar.update(run.rounds - bar.n)
-            if course:
-                course.watch.report(course.setup, course.history())
+            if course and course.watch.report(course.setup, course.history()):
+                break
     return run
 
 

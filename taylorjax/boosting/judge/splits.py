@@ -23,14 +23,14 @@ class Splits(NamedTuple):
     alike: bool  # the judges' rows are drawn at random from those that the start was found on
 
 
-def choose_splits(setup: Setup, masks: Masks, gradients: list[np.ndarray] | None, linked: bool) -> Splits:
-    """Wild rows are set aside by the `gradients` of each part of the data, if those are given."""
+def choose_splits(
+    setup: Setup, masks: Masks, gradients: list[np.ndarray] | None, linked: bool, tames: bool
+) -> Splits:
+    """If it `tames`, wild rows are set aside by the `gradients` of each part of the data, if those are given."""
     data, seed, train = setup.data, setup.options.seed, setup.data.parts[0]
     tame, informative = data.parts, float(data.counted)
     if gradients is not None:
-        if (
-            not setup.criterion.loss.by_group
-        ):  # without a row, the rest of its group would mean something else
+        if tames:
             tame = [part.only(tame_rows(data, part, g)) for part, g in zip(tame, gradients, strict=True)]
         informative /= rarity(data, gradients[0])
     pool = data._replace(parts=tame[:1])

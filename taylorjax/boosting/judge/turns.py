@@ -83,12 +83,14 @@ class Turns:
         for _pass in range(_MAX_PASSES):
             before = self.verdict.loss
             for only in turns:
-                if only in stale and not self.watch.stopped:
+                if only in stale:
                     stale.remove(only)
                     if self._take_turn(only, linked) and linked:
                         # A shared output has moved with this one, which may now have more to learn.
                         stale |= set(turns) - (set() if shares else {only})
-            if not before - self.verdict.loss > _WORTH_ANOTHER * (first - self.verdict.loss):
+            if self.watch.stopped or not before - self.verdict.loss > _WORTH_ANOTHER * (
+                first - self.verdict.loss
+            ):
                 break
 
     def _take_turn(self, only: int | None, linked: bool) -> bool:
@@ -102,12 +104,8 @@ class Turns:
         ]
         held = [part for _, part in judges]
         firsts = (
-            [
-                self._with(footing, others + old.level[:, None], run.draft(0), part)
-                for others, run, part in zip(old.scores, runs, held, strict=True)
-            ]
-            if self.watch.metric is not None
-            else []
+            self._with(footing, others + old.level[:, None], run.draft(0), part)
+            for others, run, part in zip(old.scores, runs, held, strict=True)
         )
         course = Course(setup, runs, self.watch, self.watch.gauges(setup, held, firsts))
         rounds, history = best_rounds(course), course.history()
@@ -128,7 +126,7 @@ class Turns:
                     return False
         self.verdict = new
         self.kept[only] = Turn(footing, drafts, history)
-        del runs, course
+        del runs, course, firsts
         if linked:
             self._cross_fit(footing, drafts, start)
         return True
@@ -156,10 +154,13 @@ class Turns:
 
     def _check_direction(self, footing: Footing, run: Trainer, history: History) -> None:
         """A score such as AUC, which rises as a fit improves, would choose no trees."""
-        if history["metric"][np.nanargmin(history["validation"])] > history["metric"][0]:
+        metric = history["metric"]
+        first = int(np.isfinite(metric).argmax())  # a correlation is NaN at a constant
+        if metric[np.nanargmin(history["validation"])] > metric[first]:
             part = self.splits.judges[0][0]
             ends = [
-                self._with(footing, footing.others[:, part.rows], run.draft(n), part) for n in (0, run.rounds)
+                self._with(footing, footing.others[:, part.rows], run.draft(n), part)
+                for n in (first, run.rounds)
             ]
             (gauge,) = self.watch.gauges(self.setup, [part], ends[:1])
             if gauge.measure(ends[1]) > gauge.curve[0]:

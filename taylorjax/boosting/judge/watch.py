@@ -2,9 +2,10 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from taylorjax.boosting.data.dataset import Part
@@ -50,9 +51,9 @@ def mean_metric(gauges: list[Gauge]) -> np.ndarray:
 class Watch:
     metric: Callable | None = None
     callback: Callable | None = None
-    stopped: bool = False
+    stopped: bool = False  # the callback has ended some run
 
-    def gauges(self, setup: Setup, parts: list[Part], scores: list[np.ndarray]) -> list[Gauge]:
+    def gauges(self, setup: Setup, parts: list[Part], scores: Iterable[np.ndarray]) -> list[Gauge]:
         """One for each part, from these scores on; or none if there is no metric."""
         if (metric := self.metric) is None:
             return []
@@ -64,22 +65,36 @@ class Watch:
             made.append(Gauge(measure, part, part.total_weight(setup.data.cluster), F.copy(), [measure(F)]))
         return made
 
-    def report(self, setup: Setup, history: History) -> None:
-        if self.callback is not None:
-            with setup.data.cluster.failing_together(), jax.enable_x64(setup.criterion.users_x64):
-                stops = bool(self.callback(history))
-            self.stopped = any(setup.data.cluster.exchange(stops))
+    def report(self, setup: Setup, history: History) -> bool:
+        """Whether the callback asks to stop."""
+        if self.callback is None:
+            return False
+        with setup.data.cluster.failing_together(), jax.enable_x64(setup.criterion.users_x64):
+            asks = bool(self.callback(history))
+        stops = any(setup.data.cluster.exchange(asks))
+        self.stopped |= stops
+        return stops
+
+
+def as_metric(metric: Loss, loss: Loss) -> Loss:
+    """It sees the fit's offset, and may count errors. Its h is not read, so any will do."""
+    return dataclasses.replace(
+        metric,
+        function=lambda *args: jnp.asarray(metric.function(*args), float),
+        link=loss.link,
+        diagonal=True,
+        takes_offset=metric.takes_offset or loss.takes_offset,
+    )
 
 
 def _of_loss(metric: Loss, setup: Setup, part: Part) -> Measure:
-    """A metric that is a `Loss` is averaged as the fit's own is. Its h is not read, so any will do."""
-    criterion, metric = setup.criterion, dataclasses.replace(metric, diagonal=True)
-    with jax.enable_x64(criterion.users_x64):
-        criterion, data = read_criterion(metric, setup.data._replace(parts=[part]), criterion.outputs)
-    surface = place(
-        setup._replace(criterion=criterion, data=data, mixing=np.eye(criterion.outputs)), data.parts, []
-    )
-    weight, nothing = part.total_weight(data.cluster), np.zeros(criterion.outputs)
+    """Its weighted mean over the rows, or over the groups if it is by group."""
+    outputs, cluster = setup.criterion.outputs, setup.data.cluster
+    with jax.enable_x64(setup.criterion.users_x64):
+        criterion, data = read_criterion(metric, setup.data._replace(parts=[part]), outputs)
+    surface = place(setup._replace(criterion=criterion, data=data, mixing=np.eye(outputs)), data.parts, [])
+    counted = part.only(np.unique(part.units, return_index=True)[1]) if metric.by_group else part
+    weight, nothing = counted.total_weight(cluster), np.zeros(outputs)
     return lambda F: float(surface.moved_to([setup.mixing.T @ F]).at(nothing)[1].loss[0] / weight)
 
 

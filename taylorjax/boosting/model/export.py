@@ -35,8 +35,8 @@ def to_xgboost(forest: Contents) -> Any:
     features, outputs, nodes = forest.schema.features, forest.outputs, exported_nodes(forest)
     if forest.schema.absent == "zero or missing":
         raise ValueError(
-            "XGBoost cannot hold this forest: it takes a sparse matrix's absent cells for NaN, and this X had "
-            "both. Use to_onnx, or fit on X.toarray()"
+            "XGBoost cannot hold this forest: it takes a sparse matrix's absent cells for NaN, and this X also held "
+            "NaN, or continued a forest of dense rows. Use to_onnx, or fit on X.toarray()"
         )
     if forest.schema.absent:  # XGBoost takes an absent cell for a missing one, so those go where 0 does
         nodes = nodes._replace(missing_left=nodes.threshold > 0)

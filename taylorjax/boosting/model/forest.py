@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from taylorjax.boosting import kernels
 from taylorjax.boosting.data.schema import Schema, matrix_of
@@ -60,7 +61,7 @@ class Forest:
     def feature_names(self) -> list[str]:
         return self.schema.names
 
-    def predict(self, X: Any, trees: int | None = None, offset: Any = None) -> Any:
+    def predict(self, X: Any, trees: int | None = None, offset: ArrayLike | None = None) -> Any:
         """The score F of each row, of shape (rows,) or (rows, outputs), from the first `trees` rounds.
 
         A single row, given as a vector or a dict, gets its score without the rows axis. Under `jit` and
@@ -92,7 +93,7 @@ class Forest:
                 return np.array(in_jax(values.view(), count))
         return self._score_on_host(values, count)
 
-    def predict_response(self, X: Any, trees: int | None = None, offset: Any = None) -> Any:
+    def predict_response(self, X: Any, trees: int | None = None, offset: ArrayLike | None = None) -> Any:
         """The score through the loss's link: means, probabilities or a distribution's parameters."""
         if (respond := link_function(self.link or "", self.outputs)) is None:
             raise ValueError(

@@ -73,7 +73,7 @@ def _checked(loss: Loss, y: Any, outputs: int) -> tuple[Frozen, Any]:
         classes = {int(x.max(initial=0)) + 1: x for x in whole}
         for count in sorted(count for count in likely | set(classes) if count > outputs):
             try:
-                form = _within_bounds(loss, y, count)[1]
+                form = (_within_bounds if count <= MAX_OUTPUTS else trace_loss)(loss, y, count)[1]
             except Exception:  # whatever the loss raises for the wrong shape
                 continue
             advice = "" if outputs > 1 else " F is one number unless you say otherwise."
@@ -81,7 +81,7 @@ def _checked(loss: Loss, y: Any, outputs: int) -> tuple[Frozen, Any]:
                 check_numbering(np.unique(classes[count]))
                 advice += f" y goes up to {count - 1}; number classes from 0 to outputs - 1."
             raise ValueError(
-                f"outputs is {outputs}, but the loss reads more scores than that: pass outputs={count}.{advice}"
+                f"with outputs={outputs}, the loss reads more scores than it gets: pass outputs={count}.{advice}"
             ) from error
         raise
 
@@ -105,7 +105,11 @@ def _as_cases(loss: Loss, y: Any) -> Any:
     return jax.tree.map(lambda x: x[None], y) if loss.couples_rows else y
 
 
-def check_class_codes(loss: Loss, y: Any, cluster: Cluster) -> None:
+def needed_outputs(loss: Loss, y: object) -> int | None:
+    return loss.outputs(loss.observed(y)) if callable(loss.outputs) else loss.outputs
+
+
+def check_class_codes(loss: Loss, y: object, cluster: Cluster) -> None:
     """For a loss that takes its number of outputs from the greatest class."""
     if loss.outputs is count_classes and (y := jax.tree.leaves(loss.observed(y))[0]).ndim == 1:
         check_numbering(np.unique(cluster.gather(np.unique(y))[0]))

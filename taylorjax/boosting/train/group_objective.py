@@ -33,6 +33,7 @@ class GroupObjective:
     losses: tuple[Frozen, ...]  # one for each bucket
     buckets: tuple[Bucket, ...]
     places: Array  # where each row is among all the devices' buckets, flattened
+    mixing: Array | None
     diagonal: bool = dataclasses.field(metadata={"static": True})
     axis: str | None = dataclasses.field(metadata={"static": True})
 
@@ -67,7 +68,8 @@ class GroupObjective:
         F = self._gathered(F)
 
         def of_group(loss: Frozen, group: tuple) -> Any:
-            return work(loss, functools.partial(applied, loss, group[:2]), group[2], group[1])
+            y, present, scores = group
+            return work(loss, functools.partial(applied, loss, (y, present), self.mixing), scores, present)
 
         def in_order(*results: Array) -> Array:
             flat = [jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for x in results]

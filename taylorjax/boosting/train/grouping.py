@@ -50,7 +50,9 @@ def group_objective(
         )
     losses = cluster.everywhere(tuple(_traced(criterion, int(width)) for width in widths))
     axis = AXIS if cluster.mesh else None
-    return GroupObjective(losses, tuple(buckets), cluster.by_rows(places), criterion.loss.diagonal, axis)
+    return GroupObjective(
+        losses, tuple(buckets), cluster.by_rows(places), None, criterion.loss.diagonal, axis
+    )
 
 
 def check_padding(criterion: Criterion, y: Any, keys: np.ndarray) -> None:

@@ -86,8 +86,7 @@ class RowObjective:
     def _row_loss(self, y: Any, F: Array) -> Array:
         if self.only is not None:
             y, F = y[0], with_output(y[1], self.only, F[0])
-        F = F if self.mixing is None else (F[:, None] * self.mixing).sum(0)
-        return applied(self.loss, y, F)
+        return applied(self.loss, y, self.mixing, F)
 
     def _of_row(self, y: Any, F: Array) -> tuple[Array, Array, Array]:
         loss, g, times_hessian = linearize(self.loss, functools.partial(self._row_loss, y), F)
@@ -113,7 +112,7 @@ class CoupledObjective:
         losses, g, first = jnp.zeros(F.shape[1]), jnp.zeros_like(F), 0
         for (loss, y), size in zip(self.parts, self.sizes, strict=True):
             rows, first = slice(first, first + size), first + size
-            total, slopes = value_and_grad(loss, functools.partial(applied, loss, y), F[:, rows])
+            total, slopes = value_and_grad(loss, functools.partial(applied, loss, y, self.mixing), F[:, rows])
             losses, g = losses.at[rows].set(total / size), g.at[:, rows].set(slopes)
         return losses, g, jnp.zeros_like(g)
 
@@ -133,6 +132,8 @@ def with_output(F: Array, output: int | Array, own: Array) -> Array:
     return jnp.where((jnp.arange(len(F)) == output).reshape(-1, *[1] * own.ndim), own, F)
 
 
-def applied(loss: Frozen, y: Any, F: Array) -> Array:
+def applied(loss: Frozen, y: object, mixing: Array | None, F: Array) -> Array:
+    """The loss of scores that have their outputs first."""
+    F = F if mixing is None else (F.T[..., None] * mixing).sum(-2).T
     F = off_zero(F.astype(loss.arguments[1].dtype))
     return loss(y, F[0] if len(F) == 1 else F.T).astype(jnp.float64)

@@ -96,6 +96,8 @@ def place(setup: Setup, parts: list[Part], scores: list[np.ndarray], only: int |
         known = np.concatenate([np.unique(part.units, return_counts=True)[1] for part in data.parts])
         joined = jax.tree.map(lambda *columns: np.concatenate(columns), *ys)
         objective = group_objective(criterion, joined, keys, known, cluster, capacity)
+        if mixing is not None:  # which spreads a diagonal Hessian
+            objective = dataclasses.replace(objective, mixing=mixing, diagonal=False)
     elif criterion.traced is None:
         with jax.enable_x64(criterion.users_x64):
             traced = tuple(trace_loss(criterion.loss, y, criterion.outputs) for y in ys)

@@ -7,7 +7,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from taylorjax.inputs.tables.columns import as_numbers, as_series, read_column
-from taylorjax.inputs.tables.table import named_columns
+from taylorjax.inputs.tables.table import is_sparse, named_columns
 from taylorjax.inputs.tables.text import as_meant
 
 
@@ -41,7 +41,7 @@ def read_weights(weights: object, rows: int, name: str = "weights") -> np.ndarra
 def _read_numbers(data: Any, rows: int | None, name: str) -> np.ndarray:
     if data is None:
         raise ValueError(f"{name} is None; the loss needs a value for each row")
-    data = as_series(data)
+    data = data.toarray() if is_sparse(data) else as_series(data)
     if not isinstance(data, nw.Series):
         data = np.asanyarray(data)
     shape = data.shape

@@ -122,6 +122,9 @@ def test_saving_explaining_and_export(tmp_path):
         )
     with pytest.raises(ValueError, match="absent cells for NaN"):
         tj.boost(tj.losses.squared_error, *table(), rounds=1).to_xgboost()
+    dense = tj.boost(tj.losses.squared_error, table()[0].toarray(), table()[1], rounds=1)
+    with pytest.raises(ValueError, match="absent cells for NaN"):
+        tj.boost(tj.losses.squared_error, X, y, rounds=1, start=dense).to_xgboost()
     with pytest.raises(ValueError, match="Explain fewer"):
         forest.shap_values(sparse.csr_array((5_000_000, 120)))
 

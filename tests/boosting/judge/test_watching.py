@@ -64,7 +64,8 @@ def test_outputs_that_take_turns():
     stopped = tj.boost(
         tj.losses.normal, X, Y, rounds=100, callback=lambda h: calls.append(h) or True, **QUICK
     )
-    assert len(calls) == 1 and 0 < stopped.rounds < len(calls[0]["train"])
+    assert len(calls) == 2 and 0 < stopped.rounds < len(calls[0]["train"])
+    assert np.ptp(stopped.predict(X), axis=0).min() > 0.5
 
 
 def test_a_callback_sees_the_history_and_stops_the_fit():
@@ -97,6 +98,9 @@ def test_an_exception_in_a_callback_prunes_the_fit():
     ("options", "message"),
     [
         ({"metric": roc_auc_score}, "return its negative"),
+        ({"metric": lambda y, F: np.corrcoef(y, F)[0, 1] if np.ptp(F) else np.nan}, "return its negative"),
+        ({"metric": tj.losses.normal}, "takes 2 output"),
+        ({"metric": tj.losses.grouped(lambda y, F, _: F.sum()), "groups": np.arange(1000) // 7}, "padding"),
         ({"metric": lambda y, F: np.nan}, "NaN after every round"),
         ({"metric": lambda y, F: F[:2]}, "a number, or one for each"),
         ({"metric": lambda y, F: F.std(), "weights": 1 + Y**2}, "sample_weight"),
@@ -113,3 +117,27 @@ def test_a_quantile_regressor_scores_by_its_own_loss():
     assert model.score(HELD, ANSWERS) == pytest.approx(
         -mean_pinball_loss(ANSWERS, model.predict(HELD), alpha=0.9)
     )
+
+
+def test_the_metric_gets_every_row_and_may_count_errors():
+    y = np.where(np.arange(1000) == 3, 500, ANSWERS)
+    forest = tj.boost(
+        tj.losses.squared_error, X, Y, validation=(HELD, y), metric=mean_absolute_error, **QUICK
+    )
+    assert forest.history["metric"].min() == pytest.approx(mean_absolute_error(y, forest.predict(HELD)))
+    errors, y = tj.losses.Loss(lambda y, F: (F > 0) != y), {"y": Y > 0, "offset": X[:, 2]}
+    forest = tj.boost(tj.losses.log_loss, X, y, rounds=3, metric=errors, **QUICK)
+    assert forest.history["metric"][-1] == np.mean((forest.predict(X, offset=X[:, 2]) > 0) != (Y > 0))
+
+
+def test_a_metric_by_group_is_a_mean_over_groups_also_when_continuing():
+    def miss(y, F, present):  # the row with the top score is not positive
+        return y[jnp.argmax(jnp.where(present, F, -jnp.inf))] <= 0
+
+    groups = np.sqrt(np.arange(1000)).astype(int)
+    options = QUICK | {"groups": groups, "metric": tj.losses.grouped(miss)}
+    first = tj.boost(tj.losses.squared_error, X, Y, rounds=2, **options)
+    for forest in first, tj.boost(tj.losses.squared_error, X, Y, start=first, max_rounds=9, **options):
+        F = forest.predict(X)
+        expected = np.mean([Y[groups == g][F[groups == g].argmax()] <= 0 for g in range(32)])
+        assert 0 < expected == pytest.approx(forest.history["metric"][forest.rounds])

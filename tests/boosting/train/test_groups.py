@@ -138,3 +138,21 @@ def test_what_cannot_work_is_refused(loss, options, message):
     X, y, groups = choices()
     with pytest.raises(ValueError, match=message):
         tj.boost(tj.losses.grouped(loss), X, y, **{"groups": groups, "rounds": 1} | options)
+
+
+@pytest.mark.parametrize("by_group", [True, False])
+def test_continuing_a_forest_whose_outputs_were_mixed(by_group):
+    random = np.random.default_rng(0)
+    X, t = random.normal(size=(240, 2)), random.uniform(2, 3, 240)
+    y = {"y": X[:, 0] + t * X[:, 1], "t": t}
+
+    def errors(y, F):
+        return (y["y"] - F[..., 0] - F[..., 1] * y["t"]) ** 2
+
+    first = tj.boost(errors, X, y, outputs=2, rounds=3, max_depth=2)
+    loss = tj.losses.grouped(lambda y, F, present: present @ errors(y, F))
+    loss = loss if by_group else tj.losses.coupled(lambda y, F: errors(y, F).sum())
+    forest = tj.boost(loss, X, y, start=first, rounds=10, max_depth=2, groups=np.arange(240) // 4)
+    assert first.mixing[1, 0] < -2
+    assert forest.history["train"][-1] == pytest.approx(errors(y, forest.predict(X)).mean())
+    assert forest.history["train"][-1] < first.history["train"][-1] / 2

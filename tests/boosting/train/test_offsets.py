@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
+from sklearn.model_selection import StratifiedKFold
 
 import taylorjax as tj
 from taylorjax.estimators import BoostingClassifier, BoostingRegressor
@@ -66,6 +67,12 @@ def test_log_exposure_a_survival_offset_and_one_for_each_class():
             found.predict(X, offset=offset)
 
 
+def test_a_splitter_stratifies_by_y_without_its_offset():
+    y = {"y": NOISY > 1, "offset": OFFSET}
+    forest = tj.boost(tj.losses.log_loss, X, y, validation=StratifiedKFold(2), **SMALL)
+    assert forest.history["validation"][-1] < forest.history["validation"][0]
+
+
 def cross_entropy(y, F):
     return jax.nn.logsumexp(F) - F[y]
 
@@ -91,6 +98,7 @@ def three_parameters(y, F):
         ),
         (cross_entropy, np.resize([200, 404, 500], 2000), 3, "3 classes with the codes 200, 404, 500"),
         (tj.losses.softmax, np.resize([200, 404, 500], 2000), 1, "3 classes with the codes 200, 404, 500"),
+        (cross_entropy, np.resize([7, 10**9], 2000), 2, "2 classes with the codes 7, 1e.09"),
         (tj.losses.softmax, np.resize([2019, 2020], 2000), 1, "2 classes with the codes 2019, 2020"),
     ],
 )

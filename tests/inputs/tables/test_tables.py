@@ -174,7 +174,7 @@ def test_a_continued_forest_learns_new_categories_and_ranges():
 @pytest.mark.parametrize(
     ("X", "message"),
     [
-        (sparse.eye_array(400).tocsr(), "sparse"),
+        (sparse.eye_array(400, dtype=complex), "real numbers"),
         (np.zeros((400, 2, 2)), "rows and columns"),
         (np.zeros((400, 0)), "no columns"),
         (np.zeros((400, 2), complex), "complex"),

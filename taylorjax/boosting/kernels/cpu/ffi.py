@@ -157,15 +157,12 @@ def _handle(frame: int) -> int:
     if job == 0:
         return _error(frame)
     request = (8 * _REQUEST_WORDS, 0, peek(frame, abi.FRAME_CONTEXT), _look_up(_HELPER_KEY), job)
-    for index, word in enumerate(
-        (0, 0, total, threads, frame, plan, _look_up(peek(plan, _KEY)), 0) + request
-    ):  # noqa: RUF005
+    head = (0, 0, total, threads, frame, plan, _look_up(peek(plan, _KEY)), 0)
+    for index, word in enumerate(head + request):
         poke(job, index, word)
+    schedule = peek(peek(frame, abi.FRAME_API), abi.API_SCHEDULE)
     for _ in range(threads - 1):
-        if (
-            intrinsics.call_address(peek(peek(frame, abi.FRAME_API), abi.API_SCHEDULE), (job + 8 * _REQUEST,))
-            != 0
-        ):
+        if intrinsics.call_address(schedule, (job + 8 * _REQUEST,)) != 0:
             _release(job)
     # This thread works too and waits only for tasks that have begun, so a busy pool cannot block it.
     _work(job, True)
