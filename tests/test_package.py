@@ -47,8 +47,8 @@ LAYERS = """
     optimize.control optimize.linalg.dense optimize.rows optimize.problem optimize.linalg optimize.verdict
     optimize.methods optimize
     fitting search expansion
-    boosting.tree boosting.kernels boosting.data boosting.options boosting.shape boosting.model boosting.train boosting.judge
-    boosting estimators plot
+    boosting.tree boosting.kernels boosting.data boosting.options boosting.shape boosting.model
+    boosting.train boosting.judge boosting estimators plot
 """.split()  # noqa: SIM905
 SOURCES = {
     ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file.read_text()

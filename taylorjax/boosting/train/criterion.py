@@ -109,7 +109,7 @@ def needed_outputs(loss: Loss, y: object) -> int | None:
     return loss.outputs(loss.observed(y)) if callable(loss.outputs) else loss.outputs
 
 
-def check_class_codes(loss: Loss, y: object, cluster: Cluster) -> None:
+def check_class_codes(loss: Loss, y: Any, cluster: Cluster) -> None:
     """For a loss that takes its number of outputs from the greatest class."""
     if loss.outputs is count_classes and (y := jax.tree.leaves(loss.observed(y))[0]).ndim == 1:
         check_numbering(np.unique(cluster.gather(np.unique(y))[0]))

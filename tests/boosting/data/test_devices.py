@@ -46,6 +46,18 @@ loss = tj.losses.squared_error
 alone = fit(loss, devices=jax.local_devices())
 for cut in (400, 0):
     print("difference", np.abs(alone - fit(loss, [slice(cut), slice(cut, None)][{rank}])).max())
+from scipy import sparse
+S, groups = sparse.csr_array(random.poisson(0.3, (1501, 9))), np.sqrt(np.arange(1501)).astype(int)
+def rank(rows, **options):
+    options |= dict(groups=groups[rows], max_depth=2, max_rounds=6, metric=lambda y, F: -np.mean(y * F))
+    forest = tj.boost(tj.losses.ranking, S[rows], S[rows][:, :2].sum(1), **options)
+    return np.append(forest.predict(S), forest.history["metric"])
+together = rank([slice(400), slice(400, None)][{rank}])
+print("difference", np.abs(rank(slice(None), devices=jax.local_devices()) - together).max(), together.std())
+try:
+    rank([slice(410), slice(410, None)][{rank}])
+except ValueError as error:
+    print(error)
 y[5] = np.nan if {rank} else y[5]
 try:
     fit(loss)
@@ -58,6 +70,7 @@ except ValueError as error:
         outputs = list(pool.map(process, range(2)))
     for lines in outputs:
         differences = [float(line.split()[1]) for line in lines if line.startswith("difference")]
-        np.testing.assert_allclose(differences, [0, 0], atol=1e-8)
+        np.testing.assert_allclose(differences, [0, 0, 0], atol=1e-8)
+        assert float(lines[-3].split()[2]) > 0.01 and "rows in several processes" in lines[-2]
         assert "y is NaN or missing at row 5" in lines[-1]
     assert "process 1" in outputs[0][-1]

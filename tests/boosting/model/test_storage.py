@@ -169,3 +169,16 @@ def test_forests_pickle_and_memory_map(forests, table, path):
 def test_a_forest_that_passed_through_jax_saves(forests, table, path):
     jax.jit(lambda forest: forest)(forests["classes"]).save(path)
     np.testing.assert_array_equal(tj.load(path).predict(table[0]), forests["classes"].predict(table[0]))
+
+
+def test_witnesses_with_the_chained_hash_still_know_their_rows():
+    X = np.sin(np.arange(600.0)).round(3).reshape(200, 3)
+    saved = np.array(
+        [918251592, 1391822040, 1315639020, 2330987382], np.uint32
+    )  # of every fiftieth row, as commit 654a7ce wrote them
+    first = tj.Forest(
+        **tj.boost(tj.losses.squared_error, X, X[:, 0], rounds=2).__getstate__() | {"witnesses": saved}
+    )
+    for rows, is_new in (X, False), (X + 1, True):
+        forest = tj.boost(tj.losses.squared_error, rows, X[:, 0], start=first, max_rounds=2)
+        assert ("validation" in forest.history) == is_new
