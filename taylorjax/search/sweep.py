@@ -1,7 +1,7 @@
 """Run one traceable function on every combination of some settings."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from types import ModuleType
 from typing import Any
 
@@ -45,10 +45,11 @@ def sweep(run: Callable, /, *, devices: Any = None, **grids: Any) -> Sweep:
     if not grids:
         raise TypeError("sweep needs a grid, as in tj.sweep(run, nu=[0.01, 0.1]).")
     devices = [None] if devices is None else read_devices(devices, jax.local_devices())
-    values = [_read_grid(name, grid) for name, grid in grids.items()]
-    shape = tuple(len(jax.tree.leaves(grid)[0]) for grid in values)
+    grids = {name: _sized(name, grid) for name, grid in grids.items()}
+    shape = tuple(map(len, grids.values()))
     if (lanes := math.prod(shape)) > MAX_LANES:
         raise ValueError(f"This sweep of shape {shape} has {lanes:,} lanes; the limit is {MAX_LANES:,}.")
+    values = [_read_grid(name, grid) for name, grid in grids.items()]
     function, passed = _traced(run, tuple(grids), values)
     size = lanes * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(function.output))
     if size > MAX_RESULT_BYTES:
@@ -102,11 +103,17 @@ def _traced(run: Callable, names: tuple[str, ...], values: list) -> tuple[Frozen
         raise
 
 
-def _read_grid(name: str, grid: Any) -> Any:
-    """A grid as one pytree whose leaves have a leading axis of its values."""
+def _sized(name: str, grid: object) -> Sized:
+    """A range is not listed, since it may be past the limit."""
     if isinstance(grid, str | Mapping) or not isinstance(grid, Iterable) or getattr(grid, "ndim", 1) == 0:
         raise TypeError(f"{name} must be a list or array of the values to try, not {grid!r}.")
-    items: Any = grid if hasattr(grid, "shape") else list(grid)
+    return grid if isinstance(grid, Sized) else list(grid)
+
+
+def _read_grid(name: str, grid: Any) -> Any:
+    """A grid as one pytree whose leaves have a leading axis of its values."""
+    grid = np.arange(grid.start, grid.stop, grid.step) if isinstance(grid, range) else grid
+    items = grid if hasattr(grid, "shape") else list(grid)
     if len(items) == 0:
         raise ValueError(f"{name} has no values to try.")
     if not isinstance(items, list) or np.isscalar(items[0]):

@@ -175,3 +175,8 @@ def test_two_devices_float32_progress_and_ctrl_c(run_script):
         "True",
         "stopped True",
     ]
+
+
+def test_a_range_past_the_limit_is_refused_without_being_listed():
+    with pytest.raises(ValueError, match="lanes; the limit"):
+        tj.sweep(lambda s: s, s=range(10**15))

@@ -71,7 +71,8 @@ def moments(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array, shift: Array) -
         by_columns = functools.partial(lax.map, column, jnp.arange(len(F)))
         if len(F) <= FEW_OUTPUTS or not isinstance(rows.objective, RowObjective):
             return by_columns()
-        _, g, (h, a, sign, fits) = rows.objective.in_outer_form(F + shift[:, None])
+        _, g, form, misfits = rows.objective.in_outer_form(F + shift[:, None])
+        g, h, a, sign = g.T, form.h.T, form.a.T, form.sign
 
         def by_products() -> Array:
             weight, own = jnp.maximum(full_sample(rows), 0), jnp.eye(len(F), dtype=bool)
@@ -81,7 +82,7 @@ def moments(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array, shift: Array) -
                 jnp.stack([*sums, jnp.broadcast_to(((g * g) @ weight)[:, None], own.shape)], 1)
             )
 
-        return lax.cond(plan.across_devices((~fits).sum()) == 0, by_products, by_columns)
+        return lax.cond(plan.across_devices(misfits) == 0, by_products, by_columns)
 
     return _sharded(run, mesh, (_specs(rows), row_spec(1), _SAME), _SAME)(rows, F, shift)
 

@@ -37,22 +37,22 @@ class RowObjective:
         """Each row's loss, its gradient, and the diagonal of its Hessian."""
         if len(F) <= FEW_OUTPUTS:
             return self._knowing_only(lambda known: jax.vmap(known._of_row, (0, 1), (0, 1, 1))(self.y, F))
-        loss, g, form = self.in_outer_form(F)
+        loss, g, form, misfits = self.in_outer_form(F)
 
         def by_columns() -> Array:
             return lax.map(lambda output: self.hessian_column(F, output)[1][output], jnp.arange(len(F)))
 
-        return loss, g, lax.cond(form.fits.all(), lambda: form.h, by_columns)
+        return loss, g.T, lax.cond(misfits == 0, lambda: form.h.T, by_columns)
 
-    def in_outer_form(self, F: Array) -> tuple[Array, Array, OuterForm]:
-        def of_row(y: Any, F: Array, vector: Array) -> tuple[Array, Array, Array]:
+    def in_outer_form(self, F: Array) -> tuple[Array, Array, OuterForm, Array]:
+        """The loss, g and Hessian with rows first, which sums quicker; and how many rows lack that form."""
+
+        def of_row(y: object, F: Array) -> tuple[Array, Array, OuterForm]:
             loss, g, times_hessian = linearize(self.loss, functools.partial(self._row_loss, y), F)
-            return loss, g, times_hessian(vector)
+            return loss, g, outer_form(times_hessian, len(F))
 
-        # XLA merges the work that these calls share.
-        each = functools.partial(jax.vmap(of_row, (0, 1, None), (0, 1, 1)), self.y, F)
-        precision = float(jnp.finfo(self.loss.arguments[1].dtype).eps)
-        return *each(jnp.zeros(len(F)))[:2], outer_form(lambda vector: each(vector)[2], len(F), precision)
+        loss, g, form = jax.vmap(of_row)(self.y, F.T)
+        return loss, g, form, form.misfits(float(jnp.finfo(self.loss.arguments[1].dtype).eps))
 
     def slope(self, F: Array, output: int | Array, own: Array) -> Array:
         """Each row's g for one output, when that output's scores are `own`. It is NaN outside the loss's domain."""

@@ -31,7 +31,7 @@ def test_h_and_the_mean_hessian_are_jaxs(loss, fits):
     F, y = random.normal(size=(60, 11)) * np.geomspace(0.1, 500, 60)[:, None], random.integers(11, size=60)
     objective = RowObjective(*trace_loss(as_loss(loss), y.astype(float), 11))
     g, H = jax.vmap(jax.grad(loss, 1))(y, F), jax.vmap(jax.hessian(loss, 1))(y, F)
-    assert objective.in_outer_form(F.T)[2].fits.all() == fits
+    assert (objective.in_outer_form(F.T)[3] == 0) == fits
     np.testing.assert_allclose(objective.evaluate(F.T)[2].T, np.einsum("ijj->ij", H), rtol=1e-7, atol=1e-9)
     weight, ids = random.uniform(size=60), np.where(np.arange(60) % 5, 0, HELD_OUT)
     found = compiled.moments(
