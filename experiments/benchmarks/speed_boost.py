@@ -23,10 +23,13 @@ SYNTHETIC = {
     "long": ("binary", 500_000, 32, 6),
     "wide": ("binary", 50_000, 500, 6),
     "multiclass": ("multiclass", 100_000, 32, 6),
+    "26 classes": ("multiclass", 20_000, 20, 6),
+    "100 classes": ("multiclass", 5_000, 20, 6),
     "quantile": ("quantile", 200_000, 32, 6),
     "poisson": ("poisson", 200_000, 32, 6),
     "deep": ("binary", 200_000, 32, 10),
 }
+CLASSES = {"26 classes": 26, "100 classes": 100}
 REAL = ["adult", "bank_marketing", "california_housing", "diamonds"]
 
 
@@ -223,8 +226,9 @@ def main(tabular=None, only=None):
     )
     for name, (task, rows, columns, depth) in SYNTHETIC.items():
         if wanted(name):
-            train, test = table(task, rows, columns), table(task, 100_000, columns, seed=2)
-            compare(f"{task}, {rows:,} × {columns}, depth {depth}", task, depth, train, test)
+            make = functools.partial(table, task, classes=CLASSES.get(name, 5))
+            train, test = make(rows, columns), make(100_000, columns, seed=2)
+            compare(f"{name}: {task}, {rows:,} × {columns}, depth {depth}", task, depth, train, test)
     for name in filter(wanted, REAL if tabular else []):
         from tabular import load
 

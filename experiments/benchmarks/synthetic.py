@@ -15,12 +15,14 @@ def signals(X, count):
     return 2 * (out - out.mean(1, keepdims=True)) / out.std(1, keepdims=True)
 
 
-def table(task, rows, columns, seed=1):
-    """X as float32, and a y for the task: binary, multiclass (five classes), quantile or poisson."""
+def table(task, rows, columns, seed=1, classes=5):
+    """X as float32, and a y for the task: binary, multiclass, quantile or poisson."""
     random = np.random.default_rng(seed)
     X = random.standard_normal((rows, columns), np.float32)
     if task == "multiclass":
-        return X, np.argmax(signals(X, 5) + random.gumbel(size=(5, rows)), axis=0).astype(np.float32)
+        return X, np.argmax(signals(X, classes) + random.gumbel(size=(classes, rows)), axis=0).astype(
+            np.float32
+        )
     (signal,) = signals(X, 1)
     match task:
         case "binary":

@@ -7,6 +7,7 @@ leaves' own search on a tree of one leaf, would each add a compilation to every 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from taylorjax.boosting.train.objective import FEW_OUTPUTS
 from taylorjax.boosting.train.state import is_flat
@@ -33,6 +34,8 @@ _CONCAVE = 1e-6
 _LOOK_AHEAD = 1 / 8
 # A plateau's edge is looked for in so many halvings of the way, which is finer than a tree's first step.
 _HALVINGS = 10
+# So many narrow a bracket of any width to `_FADED`.
+_BISECTIONS = 40
 # A bracket widens by strides that square each time, up to this, and is given up below the second share of a step.
 _LONGEST_STRIDE, _SHORTEST_SHARE = 1e10, 1e-30
 # A kink or a smooth minimum is found to this share, a little inside `ROUNDING`, so that equal sums stay equal.
@@ -136,6 +139,10 @@ def _descend(surface: Surface, point: Constant, directions: np.ndarray) -> Const
             step = _newton_step(directions @ surface.moments(point.F)[0] @ directions.T, gradient)
         if step is not None:
             point = _line_search(surface, point, step @ directions)
+        elif len(directions) > FEW_OUTPUTS and (directions.sum(1) == 1).all():
+            apart = _bisect_together(surface, point, directions.any(0))
+            if apart.loss < point.loss and (apart.is_balanced(BALANCED) | ~directions.any(0)).all():
+                return apart
         for direction in directions if point is before else ():
             gradient, curvature = direction @ point.totals.gradient, direction @ point.totals.curvature
             size = abs(gradient) / curvature
@@ -147,6 +154,26 @@ def _descend(surface: Surface, point: Constant, directions: np.ndarray) -> Const
         ):
             break
     return point
+
+
+def _bisect_together(surface: Surface, origin: Constant, free: np.ndarray) -> Constant:
+    """Where each output's slope turns, which is the minimum if they have a loss each, as quantiles do."""
+    way, trial, stride = -np.sign(origin.totals.gradient) * free, typical_step(origin.totals), 2.0
+    low, high = np.zeros_like(trial), np.where(way != 0, np.inf, 0)
+    for _ in range(_BISECTIONS):
+        descends = way * at(surface, origin.F + way * trial).totals.gradient < 0
+        low, high = np.where(descends, trial, low), np.where(descends, high, np.minimum(trial, high))
+        trial, stride = _next_trial(low, high, stride)
+        if (high <= low * (1 + _FADED)).all():
+            break
+    return at(surface, origin.F + way * low)
+
+
+def _next_trial(low: ArrayLike, high: ArrayLike, stride: float) -> tuple[np.ndarray, float]:
+    """Within a bracket, or beyond its one end; and the next stride."""
+    low, high = np.asarray(low), np.asarray(high)
+    inwards = np.where(low > 0, np.sqrt(low) * np.sqrt(high), high / stride)
+    return np.where(high == np.inf, low * stride, inwards), min(stride**2, _LONGEST_STRIDE)
 
 
 def _newton_step(hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray | None:
@@ -186,6 +213,6 @@ def _line_search(surface: Surface, origin: Constant, step: np.ndarray) -> Consta
             best, low = point, trial
         else:
             high = trial
-        trial = low * stride if high == np.inf else np.sqrt(low) * np.sqrt(high) if low else high / stride
-        stride = min(stride**2, _LONGEST_STRIDE)
+        following, stride = _next_trial(low, high, stride)
+        trial = float(following)
     return best

@@ -67,6 +67,15 @@ class RowObjective:
             lambda known: jax.vmap(functools.partial(of_row, known), (0, 1, 0))(self.y, F, own)
         )
 
+    def slopes(self, F: Array) -> Array:
+        """Like `slope`, for all the outputs at once."""
+
+        def of_row(y: object, F: Array) -> Array:
+            loss, g = value_and_grad(self.loss, functools.partial(self._row_loss, y), F)
+            return jnp.where(jnp.isfinite(loss), g, jnp.nan)
+
+        return jax.vmap(of_row)(self.y, F.T).T
+
     def hessian_column(self, F: Array, output: Array) -> tuple[Array, Array]:
         """Each row's g for one output, and how its whole gradient changes when that output rises."""
 

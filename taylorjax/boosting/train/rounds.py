@@ -90,11 +90,7 @@ def _draw(rows: Rows, share: Array, salt: Array) -> Array:
 def _round(plan: Plan, now: Round, store: Array) -> tuple[Scores, Progress, Array, Record]:
     """One tree for each output from the same expansion, and one check of them all."""
     rows, progress, outputs = now.rows, now.progress, len(now.scores.F)
-    if outputs == 1:
-        store, proposal = propose(plan, now, store, 0)
-        proposal = jax.tree.map(lambda x: x[None], proposal)
-    else:
-        store, proposal = lax.scan(functools.partial(propose, plan, now), store, jnp.arange(outputs))
+    store, proposal = propose(plan, now, store)
 
     def attempt(value: Array) -> tuple[Scores, Array]:
         F = plan.kernels.add_leaves(now.scores.F, value, proposal.leaf)
@@ -110,7 +106,7 @@ def _round(plan: Plan, now: Round, store: Array) -> tuple[Scores, Progress, Arra
         proposal.leaves,
         jnp.asarray(proposal.tree.value),
         now.scores,
-        # A search costs a pass over every output for each one, so among many, overshooting leaves are only shortened.
+        # Many outputs blur one another's curvature, so their overshooting leaves are only shortened.
         trusting=~damped if outputs <= FEW_OUTPUTS else None,
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
         coupled=not isinstance(rows.objective, RowObjective),

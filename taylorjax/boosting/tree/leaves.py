@@ -1,5 +1,6 @@
 """Checking a tree's leaf values against the real loss, and finding them where curvature cannot."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -106,7 +107,7 @@ def search_values(gradient_at: Callable[[Array], Array], leaves: Leaves, pace: P
     """Each leaf's best step on the real loss, from slopes alone, and the typical size of those steps.
 
     All leaves are bracketed at once. `gradient_at(value)` gives each leaf's sum of g. A leaf goes far only to a
-    minimum that is really there.
+    minimum that is really there. Several trees may lie along a leading axis, with a last axis of 1 in `pace`.
     """
     reach, rate, l2, curved, wanted = pace
     direction, steepness = -jnp.sign(leaves.gradient), jnp.abs(leaves.gradient)
@@ -114,7 +115,7 @@ def search_values(gradient_at: Callable[[Array], Array], leaves: Leaves, pace: P
     remaining = steepness * jnp.maximum(l2 / jnp.maximum(leaves.rows + l2, 1e-300), 1e-9)
     # A step that is then cut to a tenth needs little precision; a full step needs a lot.
     tolerance = jnp.maximum(0.6 * (1 - rate) ** 8, 1e-7)
-    idle = (direction == 0) | (leaves.value == 0)
+    idle = (direction == 0) | (leaves.value == 0) | ~wanted
     expected = _typical(jnp.abs(leaves.value), leaves.rows, 1.0)
 
     def narrow(old: _Bracket) -> _Bracket:
@@ -138,12 +139,14 @@ def search_values(gradient_at: Callable[[Array], Array], leaves: Leaves, pace: P
             jnp.where(over, 0, trial),
             jnp.minimum(old.stride**2, _BEYOND_SCALE),
             old.steps + 1,
-            (enough & (over | jnp.isfinite(high)).all()) | (old.steps >= MAX_SEARCH_STEPS),
+            (enough.all() & (over | jnp.isfinite(high)).all()) | (old.steps >= MAX_SEARCH_STEPS),
         )
 
     zero, stride = jnp.zeros_like(steepness), jnp.float64(1.5)
     guess = jnp.where(idle, 0, reach * jnp.abs(leaves.value) / expected)
-    first = _Bracket(zero, zero + jnp.inf, remaining - steepness, zero, guess, stride, jnp.int64(0), ~wanted)
+    first = _Bracket(
+        zero, zero + jnp.inf, remaining - steepness, zero, guess, stride, jnp.int64(0), ~wanted.any()
+    )
     end = lax.while_loop(lambda state: ~state.done, narrow, first)
 
     crossing = end.low + (end.high - end.low) * end.low_slope / (end.low_slope - end.high_slope)
@@ -182,5 +185,6 @@ def _share(chosen: Array, weight: Array) -> Array:
 def _typical(size: Array, rows: Array, default: ArrayLike) -> Array:
     """The geometric mean of the positive sizes, by rows. One wild leaf hardly moves it."""
     weight = jnp.where(size > 0, rows, 0)
-    mean_log = (weight * jnp.log(jnp.where(size > 0, size, 1))).sum() / weight.sum()
-    return jnp.where(weight.sum() > 0, jnp.exp(mean_log), default)
+    total = functools.partial(jnp.sum, axis=-1, keepdims=size.ndim > 1)
+    mean_log = total(weight * jnp.log(jnp.where(size > 0, size, 1))) / total(weight)
+    return jnp.where(total(weight) > 0, jnp.exp(mean_log), default)

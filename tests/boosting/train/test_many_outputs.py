@@ -45,3 +45,18 @@ def test_the_start_of_many_uneven_classes_is_their_shares():
     y = np.random.default_rng(0).geometric(0.12, 4000).clip(max=30) - 1
     forest = tj.boost(tj.losses.softmax, np.zeros(4000), y, rounds=0)
     np.testing.assert_allclose(forest.predict_response(np.zeros(1))[0], np.bincount(y) / 4000, rtol=1e-8)
+
+
+def test_many_quantiles_start_at_numpys_and_each_learns_as_it_would_alone():
+    random = np.random.default_rng(0)
+    X, levels = random.uniform(size=(3001, 2)), np.linspace(0.04, 0.96, 12)
+    y = 50 + 3 * X[:, 0] + (1 + X[:, 1]) * random.normal(size=3001)
+    forest = tj.boost(tj.losses.quantile(levels), X, y, rounds=20, max_depth=3)
+    np.testing.assert_allclose(forest.start, np.quantile(y, levels, method="inverted_cdf"), rtol=1e-6)
+    for output in 0, 7:
+        alone = tj.boost(loss := tj.losses.quantile(levels[output]), X, y, rounds=20, max_depth=3).history[
+            "train"
+        ]
+        assert loss(y, forest.predict(X)[:, output]) / 3001 == pytest.approx(
+            alone[-1], abs=0.1 * (alone[0] - alone[-1])
+        )
