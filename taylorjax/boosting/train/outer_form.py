@@ -37,7 +37,7 @@ def outer_form(times_hessian: Callable[[Array], Array], outputs: int) -> OuterFo
     sums = [jnp.where(sign != 0, each, 1) for each in (first, sign * ab / first, sign * ac / first)]
 
     def by_third(arrays: list[Array], shift: int = 0) -> Array:
-        return sum(thirds[index - shift] * array for index, array in enumerate(arrays))
+        return thirds[-shift] * arrays[0] + thirds[1 - shift] * arrays[1] + thirds[2 - shift] * arrays[2]
 
     a = by_third([product * (sign / total) for product, total in zip(products, sums, strict=True)], shift=1)
     h = by_third(products) - sign * a * (by_third(sums) - a)

@@ -54,9 +54,8 @@ def propose(plan: Plan, now: Round, store: Array) -> tuple[Array, Proposed]:
         store, proposed = lax.scan(one, store, jnp.arange(len(F)))
     if blurred is not None:
         proposed = _searched_together(plan, now, proposed)
-    return store, proposed._replace(
-        tree=proposed.tree._replace(value=now.recipe.stepping.rate * proposed.tree.value)
-    )
+    tree = proposed.tree._replace(value=now.recipe.stepping.rate * proposed.tree.value)  # type: ignore[arg-type]
+    return store, proposed._replace(tree=tree)
 
 
 def _propose_one(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from taylorjax.boosting.options import most_rounds
-from taylorjax.boosting.train.objective import FEW_OUTPUTS, RowObjective
+from taylorjax.boosting.train.objective import RowObjective
 from taylorjax.boosting.train.proposal import propose
 from taylorjax.boosting.train.state import (
     HELD_OUT,
@@ -106,8 +106,7 @@ def _round(plan: Plan, now: Round, store: Array) -> tuple[Scores, Progress, Arra
         proposal.leaves,
         jnp.asarray(proposal.tree.value),
         now.scores,
-        # Many outputs blur one another's curvature, so their overshooting leaves are only shortened.
-        trusting=~damped if outputs <= FEW_OUTPUTS else None,
+        trusting=~damped,
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
         coupled=not isinstance(rows.objective, RowObjective),
         monotone=plan.constrained,

@@ -40,7 +40,7 @@ def check_values(
     leaves: Leaves,
     value: Array,
     evaluation: Any,
-    trusting: Array | None,
+    trusting: Array,
     noise: Array,
     coupled: bool,
     monotone: bool,
@@ -66,7 +66,7 @@ def check_values(
         ratio = (slope + steepness) / (leaves.curvature * jnp.abs(state.value))
         wrong = (ratio > _WRONG) | (ratio < 1 / _WRONG) if single else (ratio > _WRONG) & (slope > 0)
         share = _share((broken | wrong) & (promised > 1e3 * noise), promised)
-        misjudged = (False if trusting is None else trusting) & (state.tries == 0) & (share > MISJUDGED_SHARE)
+        misjudged = trusting & (state.tries == 0) & (share > MISJUDGED_SHARE)
 
         at_fault = by_leaf & (state.value != 0) & (broken | ((change > slack) & (single | (slope > 0))))
         accepted = ~at_fault.any() & ~broken.any() & (change[0].sum() <= 0) & ~misjudged.any()
