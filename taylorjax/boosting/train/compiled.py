@@ -72,14 +72,16 @@ def moments(plan: Plan, mesh: Mesh | None, rows: Rows, F: Array, shift: Array) -
         if len(F) <= FEW_OUTPUTS or not isinstance(rows.objective, RowObjective):
             return by_columns()
         _, g, form, misfits = rows.objective.in_outer_form(F + shift[:, None])
-        g, h, a, sign = g.T, form.h.T, form.a.T, form.sign
 
         def by_products() -> Array:
-            weight, own = jnp.maximum(full_sample(rows), 0), jnp.eye(len(F), dtype=bool)
-            triples = [(sign * a, a, h), (a * a, a * a, h * h), (g * sign * a, a, g * h)]
-            sums = [jnp.where(own, diagonal @ weight, (x * weight) @ y.T) for x, y, diagonal in triples]
+            (h, a, sign, *_), weight = form, jnp.maximum(full_sample(rows), 0)[:, None]
+            own, signed = jnp.eye(len(F), dtype=bool), sign[:, None] * a
+            triples = [(signed, a, h), (a * a, a * a, h * h), (g * signed, a, g * h)]
+            sums = [
+                jnp.where(own, weight.T @ on, jnp.einsum("rj,rk->jk", weight * x, y)) for x, y, on in triples
+            ]
             return plan.across_devices(
-                jnp.stack([*sums, jnp.broadcast_to(((g * g) @ weight)[:, None], own.shape)], 1)
+                jnp.stack([*sums, jnp.broadcast_to((weight.T @ (g * g)).T, own.shape)], 1)
             )
 
         return lax.cond(plan.across_devices(misfits) == 0, by_products, by_columns)

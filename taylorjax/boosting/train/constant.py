@@ -26,6 +26,8 @@ NOISE = 8
 BALANCED = 0.05
 # A line search ends where this share of the slope is left, and sweeps end when they gain this share of the loss.
 _LEVELLED, _FADED = 0.1, 1e-7
+# Steps that leave this share of the gradient reach rounding in half of `MAX_SWEEPS`.
+_CONTRACTED = 0.2
 # Eigenvalues of the scaled Hessian within this of zero are directions that the loss ignores.
 IGNORED = 1e-9
 # One below minus this is negative, and not float32's rounding.
@@ -129,6 +131,7 @@ def _share_before_plateau(surface: Surface, F: np.ndarray, step: np.ndarray, out
 
 def _descend(surface: Surface, point: Constant, directions: np.ndarray) -> Constant:
     """Newton's steps in all the directions at once where the loss is convex, and else one direction at a time."""
+    hessian, last = None, np.inf
     for _ in range(MAX_SWEEPS):
         before, totals = point, point.totals
         gradient, slope = directions @ totals.gradient, directions @ totals.slope
@@ -136,7 +139,11 @@ def _descend(surface: Surface, point: Constant, directions: np.ndarray) -> Const
             break
         step = None
         if len(directions) > 1 and (directions @ totals.curvature > 0).all():
-            step = _newton_step(directions @ surface.moments(point.F)[0] @ directions.T, gradient)
+            # Among many outputs a Hessian costs a dozen evaluations, so it is kept while its steps do well.
+            left = np.abs(gradient).sum()
+            if hessian is None or len(directions) <= FEW_OUTPUTS or left > _CONTRACTED * last:
+                hessian = directions @ surface.moments(point.F)[0] @ directions.T
+            step, last = _newton_step(hessian, gradient), left
         if step is not None:
             point = _line_search(surface, point, step @ directions)
         elif len(directions) > FEW_OUTPUTS and (directions.sum(1) == 1).all():
