@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from taylorjax.boosting.options import most_rounds
-from taylorjax.boosting.train.objective import RowObjective
+from taylorjax.boosting.train.objective import FEW_OUTPUTS, RowObjective
 from taylorjax.boosting.train.proposal import propose
 from taylorjax.boosting.train.state import (
     HELD_OUT,
@@ -110,6 +110,7 @@ def _round(plan: Plan, now: Round, store: Array) -> tuple[Scores, Progress, Arra
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
         coupled=not isinstance(rows.objective, RowObjective),
         monotone=plan.constrained,
+        regrows=outputs <= FEW_OUTPUTS,  # one misled tree would cost all the others a search
     )
     scores, counts = checked.evaluation, ~checked.misjudged.any()  # a misjudged round is run again, damped
     progress = Progress(

@@ -19,6 +19,10 @@ NEGLIGIBLE_STEP = 1e-4
 MISJUDGED_SHARE = 0.25
 # h is wrong if the real curvature along the step differs from it by this factor.
 _WRONG = 3
+# Shortening one leaf is far cheaper than growing a round again, so it is done from this factor on.
+_STEEP = 1.5
+# A gain of so many times the loss's rounding gives the real curvature to three digits.
+_ABOVE_NOISE = 1e3
 # Each retry shortens a step twice as much as the last, so these many reach any length.
 RETRIES = 14
 # A step this many times the last typical one, or this small a part of it, is beyond any scale of the problem.
@@ -44,16 +48,19 @@ def check_values(
     noise: Array,
     coupled: bool,
     monotone: bool,
+    regrows: bool,
 ) -> Checked:
     """Shorten `value` until the real loss does not rise: first the leaves at fault, then the whole tree.
 
     `attempt(value)` returns the evaluation there, and each leaf's sums of g and of the change in loss. A good
     step is accepted at the first attempt, whose evaluation the next round needs anyway. If h misled an output
     that was `trusting` it, no step is taken. If the loss has `coupled` rows, or the tree must stay `monotone`, it is
-    shortened only as a whole.
+    shortened only as a whole. Unless the round `regrows`, a misled leaf takes the step of its real curvature.
     """
     single, by_leaf = len(value) == 1 and not coupled, not (coupled or monotone)
+    regrows = regrows or not by_leaf
     steepness, promised = jnp.abs(leaves.gradient), jnp.abs(leaves.gradient * value)
+    telling = promised > _ABOVE_NOISE * noise
     # Other outputs' trees move a leaf's rows too, so then a small rise is not this leaf's fault.
     slack = 0.0 if single else 0.01 * promised.sum()
 
@@ -65,15 +72,18 @@ def check_values(
         # The real curvature along the step, over the expansion's. Other outputs and coupled rows blur that ratio.
         ratio = (slope + steepness) / (leaves.curvature * jnp.abs(state.value))
         wrong = (ratio > _WRONG) | (ratio < 1 / _WRONG) if single else (ratio > _WRONG) & (slope > 0)
-        share = _share((broken | wrong) & (promised > 1e3 * noise), promised)
-        misjudged = trusting & (state.tries == 0) & (share > MISJUDGED_SHARE)
+        share = _share((broken | wrong) & telling, promised)
+        misjudged = trusting & (state.tries == 0) & (share > MISJUDGED_SHARE) & regrows
+        rescaled = trusting & (state.tries == 0) & (not regrows)
+        steep = rescaled[:, None] & (ratio > _STEEP) & telling
 
         at_fault = by_leaf & (state.value != 0) & (broken | ((change > slack) & (single | (slope > 0))))
-        accepted = ~at_fault.any() & ~broken.any() & (change[0].sum() <= 0) & ~misjudged.any()
+        accepted = ~(at_fault | steep).any() & ~broken.any() & (change[0].sum() <= 0) & ~misjudged.any()
         done = accepted | (state.tries > RETRIES) | state.misjudged.any()
         left = jnp.abs(leaves.gradient * state.value)
         worth_it = jnp.where(at_fault.any(), (broken | (slope > 0)) & (left > noise), left.sum() > noise)
         factor = jnp.where(at_fault | ~at_fault.any(), worth_it * 0.5 / (1 << state.tries), 1.0)
+        factor = jnp.where(steep.any(), jnp.where(steep, 1 / ratio, 1.0), factor)
         factor = jnp.where(misjudged.any() | (state.tries >= RETRIES), 0, factor)
         value = jnp.where(done, state.value, jnp.where(factor > 0, state.value * factor, 0))
         return Checked(value, evaluation, state.misjudged | misjudged, state.tries + 1, done)

@@ -60,3 +60,12 @@ def test_many_quantiles_start_at_numpys_and_each_learns_as_it_would_alone():
         assert loss(y, forest.predict(X)[:, output]) / 3001 == pytest.approx(
             alone[-1], abs=0.1 * (alone[0] - alone[-1])
         )
+
+
+def test_the_first_rounds_of_many_rare_classes_do_not_overshoot():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(6000, 6))
+    y = (X @ random.normal(size=(6, 100)) / 2 + random.gumbel(size=(6000, 100))).argmax(1)
+    forest = tj.boost(tj.losses.softmax, X[:3000], y[:3000], outputs=100, rounds=5, min_leaf=5)
+    chances = [forest.predict_response(X[3000:], trees=n)[np.arange(3000), y[3000:]] for n in (0, 5)]
+    assert np.log(chances[1]).mean() > np.log(chances[0]).mean()
