@@ -110,7 +110,7 @@ def _round(plan: Plan, now: Round, store: Array) -> tuple[Scores, Progress, Arra
         noise=1e-15 * jnp.abs(progress.totals.loss[0]),
         coupled=not isinstance(rows.objective, RowObjective),
         monotone=plan.constrained,
-        regrows=outputs <= FEW_OUTPUTS,  # one misled tree would cost all the others a search
+        many=outputs > FEW_OUTPUTS,
     )
     scores, counts = checked.evaluation, ~checked.misjudged.any()  # a misjudged round is run again, damped
     progress = Progress(

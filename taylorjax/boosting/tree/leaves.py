@@ -48,17 +48,17 @@ def check_values(
     noise: Array,
     coupled: bool,
     monotone: bool,
-    regrows: bool,
+    many: bool,
 ) -> Checked:
     """Shorten `value` until the real loss does not rise: first the leaves at fault, then the whole tree.
 
     `attempt(value)` returns the evaluation there, and each leaf's sums of g and of the change in loss. A good
     step is accepted at the first attempt, whose evaluation the next round needs anyway. If h misled an output
     that was `trusting` it, no step is taken. If the loss has `coupled` rows, or the tree must stay `monotone`, it is
-    shortened only as a whole. Unless the round `regrows`, a misled leaf takes the step of its real curvature.
+    shortened only as a whole. Otherwise, among `many` outputs, a misled leaf takes the step of its real curvature.
     """
     single, by_leaf = len(value) == 1 and not coupled, not (coupled or monotone)
-    regrows = regrows or not by_leaf
+    rescales = many and by_leaf  # growing the round again would cost every output a search
     steepness, promised = jnp.abs(leaves.gradient), jnp.abs(leaves.gradient * value)
     telling = promised > _ABOVE_NOISE * noise
     # Other outputs' trees move a leaf's rows too, so then a small rise is not this leaf's fault.
@@ -73,9 +73,9 @@ def check_values(
         ratio = (slope + steepness) / (leaves.curvature * jnp.abs(state.value))
         wrong = (ratio > _WRONG) | (ratio < 1 / _WRONG) if single else (ratio > _WRONG) & (slope > 0)
         share = _share((broken | wrong) & telling, promised)
-        misjudged = trusting & (state.tries == 0) & (share > MISJUDGED_SHARE) & regrows
-        rescaled = trusting & (state.tries == 0) & (not regrows)
-        steep = rescaled[:, None] & (ratio > _STEEP) & telling
+        judged = trusting & (state.tries == 0)
+        misjudged = judged & (share > MISJUDGED_SHARE) & (not rescales)
+        steep = judged[:, None] & (ratio > _STEEP) & telling & rescales
 
         at_fault = by_leaf & (state.value != 0) & (broken | ((change > slack) & (single | (slope > 0))))
         accepted = ~(at_fault | steep).any() & ~broken.any() & (change[0].sum() <= 0) & ~misjudged.any()

@@ -74,3 +74,22 @@ except ValueError as error:
         assert float(lines[-3].split()[2]) > 0.01 and "rows in several processes" in lines[-2]
         assert "y is NaN or missing at row 5" in lines[-1]
     assert "process 1" in outputs[0][-1]
+
+
+def test_an_estimator_with_interactions_an_offset_and_a_metric_on_two_devices(run_script):
+    source = """
+import xgboost
+from taylorjax.estimators import BoostingRegressor
+X, offset = X.assign(b=X["b"].astype(int) % 2, c=X["c"] == "late").to_numpy(float), np.cos(np.arange(1501))
+options = dict(rounds=9, max_depth=3, interactions=[[0, 1]], metric=tj.losses.absolute_error, validation=0.2)
+one, two = (BoostingRegressor(devices=n, **options).fit(X, {"y": y, "offset": offset}) for n in (1, 2))
+np.testing.assert_allclose(two.predict(X, offset), one.predict(X, offset), atol=1e-9)
+np.testing.assert_allclose(two.forest_.history["metric"], one.forest_.history["metric"])
+forest, nodes = two.forest_, two.forest_.to_frame().dropna(subset="feature")
+np.testing.assert_allclose(forest.shap_values(X).sum(1) + offset, two.predict(X, offset))
+exported = forest.to_xgboost().predict(xgboost.DMatrix(X, base_margin=offset))
+np.testing.assert_allclose(exported, two.predict(X, offset), atol=1e-5)
+print(*sorted({"".join(sorted(set(names))) for _, names in nodes.groupby("round")["feature"]}))
+"""
+    trees = set(run_script(DATA + source, JAX_NUM_CPU_DEVICES="2").split())
+    assert "x0x1" in trees and trees <= {"x0", "x1", "x0x1", "x2"}

@@ -156,3 +156,14 @@ def test_continuing_a_forest_whose_outputs_were_mixed(by_group):
     assert first.mixing[1, 0] < -2
     assert forest.history["train"][-1] == pytest.approx(errors(y, forest.predict(X)).mean())
     assert forest.history["train"][-1] < first.history["train"][-1] / 2
+
+
+def test_a_ranker_is_saved_exported_and_explained(tmp_path):
+    X, y, groups = choices()
+    first = tj.boost(tj.losses.ranking, X, y.clip(max=4), groups=groups, rounds=5, max_depth=2)
+    first.save(tmp_path / "ranker")
+    forest, expected = tj.load(tmp_path / "ranker"), first.predict(X)
+    assert expected.std() > 0.05
+    np.testing.assert_array_equal(forest.predict_response(X), expected)
+    np.testing.assert_allclose(forest.to_xgboost().inplace_predict(X), expected, atol=1e-6)
+    np.testing.assert_allclose(forest.shap_values(X).sum(1), expected, atol=1e-12)
